@@ -1,7 +1,21 @@
 """Fast attention that you can read and trust, and a small GPT trainer around it."""
 
+import os
+import sys
 from pathlib import Path
+
+import torch
 
 # In a checkout, kernels/, model/ and conf/ stand beside this folder; installed, they are inside it.
 if not (Path(__file__).parent / "kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+# With no GPU, Triton's kernels run in its interpreter. Triton reads the switch as it is imported, and flipping it
+# later would leave half of it compiled. Counting devices, unlike `is_available`, keeps the process safe to fork.
+if "triton" not in sys.modules and torch.cuda.device_count() == 0:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from flashgpt.kernels.attention import attention, attention_kernel
+from flashgpt.kernels.problem import UnsupportedError
+
+__all__ = ["UnsupportedError", "attention", "attention_kernel"]

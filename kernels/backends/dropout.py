@@ -1,0 +1,28 @@
+"""The dropout mask, a function of the seed and a pair's place. The Triton kernels compute the same one.
+
+Each row and each column is hashed once to an odd 32-bit key, which leaves a single multiplication for each pair.
+All arithmetic wraps around in int32.
+"""
+
+import torch
+from torch import Tensor
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+
+
+def keep_mask(seed: Tensor, rate: float, batch: int, heads: int, i: Tensor, j: Tensor) -> Tensor:
+    """Whether query `i` keeps key `j`. Both broadcast to the result, (batch, heads, queries, keys)."""
+    stream = _scramble(seed[0] + torch.arange(batch * heads, dtype=torch.int32, device=seed.device))
+    stream = stream.view(batch, heads, 1, 1)
+    row_keys = _scramble(stream + i.int()) | 1
+    column_keys = _scramble((stream ^ seed[1]) + j.int()) | 1
+    return row_keys * column_keys >= min(int(rate * 2**32), 2**32 - 1) - 2**31
+
+
+def _scramble(x: Tensor) -> Tensor:
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        x = x * multiplier
+        x = x ^ ((x >> 15) & 0x1FFFF)  # the mask makes the shift a logical one
+    return x

@@ -1,0 +1,65 @@
+"""The forward and backward pass of the backends that recompute, `tiled` and `triton`, behind one pair of functions."""
+
+import functools
+import importlib
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from flashgpt.kernels.backends import tiled
+from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
+from flashgpt.kernels.runtime import require_triton
+
+
+def forward(backend: str, problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    # With no pairs there is nothing to launch, and `tiled` fills in what a query without keys gets.
+    module = implementation(backend, problem)
+    if problem.q.numel() == 0:
+        return problem.empty_output() if out is None else out, problem.empty_lse()
+    return (tiled if _has_no_pairs(problem) else module).forward(problem, out)
+
+
+def backward(
+    backend: str, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool
+) -> Gradients:
+    if _has_no_pairs(problem):
+        gradients = empty_gradients(problem, bias_grad)
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.zero_()
+        if dlse is not None:
+            gradients.delta.sub_(dlse)
+        return gradients
+    if dlse is not None:  # merging by log-sum-exp sends NaN back to the rows that saw nothing
+        dlse = dlse.masked_fill(lse == -math.inf, 0)
+    return implementation(backend, problem).backward(problem, out, lse, dout, dlse, bias_grad)
+
+
+def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a score like any other, with a value of zero."""
+    terms = -torch.exp(sinks[:, None] - lse) * delta
+    return terms.masked_fill(lse == -math.inf, 0).sum(dim=(0, 2))
+
+
+def empty_gradients(problem: Problem, bias_grad: bool) -> Gradients:
+    dq, dk, dv = (empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v))
+    dbias = problem.bias.new_empty(problem.bias.shape) if bias_grad and problem.bias is not None else None
+    return Gradients(dq, dk, dv, dbias, problem.empty_lse())
+
+
+def implementation(backend: str, problem: Problem) -> ModuleType:
+    if backend == "tiled":
+        return tiled
+    require_triton(problem.q)
+    return _flash()
+
+
+@functools.cache
+def _flash() -> ModuleType:
+    return importlib.import_module("flashgpt.kernels.flash")
+
+
+def _has_no_pairs(problem: Problem) -> bool:
+    return problem.q.numel() == 0 or problem.k.numel() == 0 or problem.sequences == 0
