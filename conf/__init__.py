@@ -1,0 +1,1 @@
+"""Hydra's config groups. The keys and their types are in `flashgpt.config.schema`."""

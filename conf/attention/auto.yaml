@@ -1,0 +1,2 @@
+# triton on a GPU, tiled elsewhere.
+backend: auto

@@ -1,0 +1,2 @@
+# The definition: builds the whole queries x keys matrix.
+backend: naive

@@ -1,0 +1,3 @@
+# @package _global_
+compare:
+  contexts: [256, 512, 1024, 2048, 4096]

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /model: small
+
+device: cuda
+train:
+  steps: 1000
+  batch_size: 32
+  log_every: 20
+  eval_every: 100
+  eval_batches: 8
+sample:
+  tokens: 400

@@ -1,0 +1,3 @@
+defaults:
+  - train_schema
+  - groups

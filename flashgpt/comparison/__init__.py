@@ -1,0 +1,1 @@
+"""`flashgpt compare`: `parity`, `curves` and `scaling` measure; `report` judges; the rest present."""

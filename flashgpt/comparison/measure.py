@@ -1,0 +1,92 @@
+"""Runs the three measurements of a comparison, in order."""
+
+import math
+from collections.abc import Callable
+
+from flashgpt.comparison.curves import Curve, copy_weights, train_curve
+from flashgpt.comparison.parity import check_parity
+from flashgpt.comparison.report import Report
+from flashgpt.comparison.scaling import measure_scaling
+from flashgpt.config.schema import BACKENDS, CompareConfig
+from flashgpt.data.corpus import Corpus
+from flashgpt.errors import UserError
+from flashgpt.hardware import is_out_of_memory
+from flashgpt.training.facts import RunFacts
+from flashgpt.training.trainer import Trainer
+
+Announce = Callable[[str, int], Callable[[], None]]
+"""Starts a stage, given its name and its number of parts, and returns the function to call after each part."""
+
+
+def choose_backends(config: CompareConfig, corpus: Corpus) -> tuple[dict[str, str], dict[str, str]]:
+    """The kernel of each backend that can run the config, plainest first, and the reason for each that cannot."""
+    named = config.attention.backend
+    wanted = config.compare.backends if named == "auto" else ["naive", named]
+    if len(set(wanted)) < 2:
+        raise UserError("a comparison needs two backends: name them with compare.backends=[naive,triton]")
+    kernels, skipped = {}, {}
+    for backend in sorted(set(wanted), key=BACKENDS.index):
+        try:
+            kernels[backend] = Trainer(config.with_backend(backend), corpus).attention_kernel()
+        except ValueError as error:
+            skipped[backend] = str(error)
+    if len(kernels) < 2:
+        raise UserError(f"fewer than two backends can run this model: {_list_reasons(skipped)}")
+    return kernels, skipped
+
+
+def measure(
+    config: CompareConfig, corpus: Corpus, kernels: dict[str, str], skipped: dict[str, str], announce: Announce
+) -> Report:
+    def train(trainer: Trainer, name: str) -> Curve:
+        advance = announce(f"training {name}", config.train.steps)
+        return train_curve(trainer, lambda _: advance())
+
+    curves: list[Curve] = []
+    weights, skipped = {}, dict(skipped)
+    for backend in kernels:
+        trainer = Trainer(config.with_backend(backend), corpus)
+        if not curves:
+            facts, weights["initial"] = RunFacts.of(trainer), copy_weights(trainer)
+        try:
+            curve = train(trainer, backend)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            skipped[backend] = "out of memory at this batch size and context"
+            continue
+        if not curves:
+            weights["trained"] = copy_weights(trainer)
+            _check_finite(curve)
+        curves.append(curve)
+    del trainer  # its tensors would count towards the peaks measured below
+    if not curves:
+        raise UserError(f"no backend could train: {_list_reasons(skipped)}")
+
+    baseline = config.with_backend(curves[0].backend)
+    seeds = range(config.seed + 1, config.seed + 1 + config.compare.other_seeds)
+    other_seeds = [_check_finite(train(Trainer(baseline, corpus, seed), f"from seed {seed}")) for seed in seeds]
+
+    parity = []
+    advance = announce("checking gradients", len(weights))
+    for label, state in weights.items():
+        parity += check_parity(config, corpus, list(kernels), state, label)
+        advance()
+
+    scaling = []
+    advance = announce("timing contexts", len(kernels) * len(set(config.compare.contexts)))
+    for backend, kernel in kernels.items():
+        for point in measure_scaling(config, corpus, backend, kernel):
+            scaling.append(point)
+            advance()
+    return Report(config, facts, curves, other_seeds, parity, scaling, skipped)
+
+
+def _check_finite(yardstick: Curve) -> Curve:
+    if not all(map(math.isfinite, [*yardstick.losses, yardstick.val_loss])):
+        raise UserError(f"{yardstick.backend} diverges, so there is nothing to compare with: try a lower optimizer.lr")
+    return yardstick
+
+
+def _list_reasons(skipped: dict[str, str]) -> str:
+    return "; ".join(f"{backend}: {reason}" for backend, reason in skipped.items())

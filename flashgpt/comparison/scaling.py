@@ -1,0 +1,103 @@
+"""The time and memory of a whole training step, against context length."""
+
+import gc
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from itertools import accumulate
+
+import torch
+
+from flashgpt.config.schema import CompareConfig
+from flashgpt.data.batches import Batch
+from flashgpt.data.corpus import Corpus
+from flashgpt.hardware import is_out_of_memory
+from flashgpt.training.facts import INTERPRETER
+from flashgpt.training.trainer import Trainer
+
+SECONDS_PER_TIMING = 0.1
+TIMINGS = 3
+
+
+class Outcome(StrEnum):
+    MEASURED = "measured"
+    OUT_OF_MEMORY = "out of memory"
+    TOO_SLOW = "too slow to time"
+    INTERPRETED = "interpreter: not timed"
+
+
+@dataclass(frozen=True)
+class ScalingPoint:
+    backend: str
+    context: int
+    batch_size: int
+    outcome: Outcome
+    step_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+def measure_scaling(config: CompareConfig, corpus: Corpus, backend: str, kernel: str) -> Iterator[ScalingPoint]:
+    """A point for each context. Batches shrink as contexts grow, so that only attention's share of a step changes."""
+    contexts = sorted(set(config.compare.contexts))
+    give_up = Outcome.INTERPRETED if kernel == INTERPRETER else None
+    for context in contexts:
+        rows = contexts[-1] // context
+        if give_up:
+            yield ScalingPoint(backend, context, rows, give_up)
+            continue
+        sized = replace(
+            config.with_backend(backend),
+            model=replace(config.model, context=context),
+            train=replace(config.train, batch_size=rows),
+        )
+        _release_memory()
+        try:
+            seconds, memory = _measure_step(Trainer(sized, corpus), config.compare.slow_step_seconds)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            point = ScalingPoint(backend, context, rows, Outcome.OUT_OF_MEMORY)
+        else:
+            point = ScalingPoint(backend, context, rows, Outcome.MEASURED, seconds, memory)
+            give_up = Outcome.TOO_SLOW if seconds > config.compare.slow_step_seconds else None
+        yield point
+
+
+def _measure_step(trainer: Trainer, slow_step_seconds: float) -> tuple[float, int]:
+    hardware = trainer.hardware
+    # Random tokens cost what text does, and the corpus may be shorter than the context.
+    shape = (2, trainer.batches.size, trainer.batches.context)
+    batch = Batch(*torch.randint(trainer.corpus.tokenizer.vocab_size, shape, device=hardware.device))
+
+    def step() -> None:
+        trainer.step(batch, lr=0.0)
+
+    step()  # compiles the kernels, and allocates the optimizer's state
+    hardware.reset_peak_memory()
+    seconds = hardware.time(step)
+    if seconds <= slow_step_seconds:
+        repeats = max(1, round(SECONDS_PER_TIMING / seconds))
+        seconds = statistics.median(hardware.time(step, repeats) for _ in range(TIMINGS))
+    return seconds, hardware.peak_memory() if hardware.is_gpu else _resident_bytes(trainer) + _cpu_peak_bytes(step)
+
+
+def _resident_bytes(trainer: Trainer) -> int:
+    moments = (tensor for state in trainer.optimizer.state.values() for tensor in state.values())
+    return sum(tensor.nbytes for tensor in (*trainer.model.parameters(), *moments))
+
+
+def _cpu_peak_bytes(work: Callable[[], None]) -> int:
+    """The most that `work` holds in tensors at once. The process's own peak never falls, so it cannot tell."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+def _release_memory() -> None:
+    """An earlier model must not count towards this one's peak, nor its cached blocks fragment the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,83 @@
+"""The device and the precision that a run computes in, and how to measure them."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from flashgpt.errors import UserError
+
+DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def select(cls, device: str, precision: str) -> Self:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise UserError("device=cuda, but PyTorch finds no GPU")
+        if precision == "auto" and device == "cuda":
+            precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return cls(torch.device(device), "fp32" if precision == "auto" else precision)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.is_gpu else "CPU"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether products are in 16 bits, over fp32 weights."""
+        return self.dtype.itemsize == 2
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype if self.is_mixed else None, enabled=self.is_mixed)
+
+    def clock(self) -> float:
+        """The time in seconds, once the device has finished its queue."""
+        if self.is_gpu:
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def time(self, work: Callable[[], object], repeats: int = 1) -> float:
+        """Mean seconds a call, over calls that are queued back to back."""
+        start = self.clock()
+        for _ in range(repeats):
+            work()
+        return (self.clock() - start) / repeats
+
+    def measure_peak_flops(self) -> float:
+        """The FLOP/s of a large matrix product in this precision: the most that a model could reach."""
+        size = (8192 if self.is_mixed else 4096) if self.is_gpu else 512
+        matrix = torch.randn(size, size, device=self.device, dtype=self.dtype)
+        return 2 * size**3 / min(self.time(lambda: matrix @ matrix.T, repeats=2) for _ in range(4))
+
+    def reset_peak_memory(self) -> None:
+        if self.is_gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_memory(self) -> int:
+        """Bytes: of tensors on a GPU since the last reset, or of the whole process on a CPU."""
+        if self.is_gpu:
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # The CPU allocator, cuBLAS and Triton raise plain RuntimeErrors.
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -1,0 +1,1 @@
+"""`flashgpt train`. Start reading at `trainer.py` (one step) and `loop.py` (all of them)."""

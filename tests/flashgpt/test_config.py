@@ -1,0 +1,55 @@
+from dataclasses import asdict
+
+import pytest
+import torch
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flashgpt.config.compose import GROUPS, QUOTED, compose, expand_sweep, group_options, to_yaml
+from flashgpt.model import GPT
+
+
+@pytest.mark.parametrize(("group", "option"), [(group, option) for group in GROUPS for option in group_options(group)])
+def test_every_preset_composes_and_an_override_beats_it(group, option):
+    config = compose("compare", [f"{group}={option}", "model.context=48", "train.steps=7"])
+    assert (config.model.context, config.train.steps) == (48, 7)
+
+
+def test_a_gpu_gets_a_model_of_about_ten_million_parameters(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    config = compose("train")
+    with torch.device("meta"):
+        assert 9e6 < GPT(config.model, 256).parameter_count() < 12e6
+    assert config.device == "cuda"
+    assert max(compose("compare").compare.contexts) == 32768
+    assert compose("train", ["model=tiny"]).model == compose("train", ["device=cpu"]).model != config.model
+
+
+@pytest.mark.parametrize("backend", ["naive", "tiled", "triton", "sdpa"])
+def test_the_switch_changes_nothing_else(backend):
+    assert compose("train", [f"attention={backend}"]) == compose("train").with_backend(backend)
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(st.text(" ,é日'\"\\${}[]=?!#:a\n", max_size=12).filter(lambda text: not QUOTED.fullmatch(text)))
+def test_text_is_taken_as_typed(text):
+    config = compose("train", [f"sample.prompt={text}", f"data.path={text}"])
+    assert config.sample.prompt == config.data.path == text
+    assert yaml.safe_load(to_yaml(config)) == asdict(config)
+
+
+def test_hydras_inner_quotes_still_work():
+    assert compose("train", ["data.path='été, 1.txt'"]).data.path == "été, 1.txt"
+
+
+def test_a_sweep_is_every_combination():
+    jobs = expand_sweep(["seed=range(2)", "data.path=été.txt,b c.txt", "sample.prompt='so, then'"])
+    configs = [compose("train", job) for job in jobs]
+    assert [(config.seed, config.data.path) for config in configs] == [
+        (0, "été.txt"),
+        (0, "b c.txt"),
+        (1, "été.txt"),
+        (1, "b c.txt"),
+    ]
+    assert {config.sample.prompt for config in configs} == {"so, then"}

@@ -1,0 +1,105 @@
+import copy
+import io
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from rich.console import Console
+
+from flashgpt.config.schema import OptimizerConfig
+from flashgpt.hardware import Hardware
+from flashgpt.terminal import printable
+from flashgpt.training.loop import StepRecord, run_steps
+from flashgpt.training.optimizer import learning_rate
+from flashgpt.training.progress import show_progress
+
+OPTIMIZER = OptimizerConfig(lr=1.0, final_lr_ratio=0.1, warmup_steps=4, beta1=0.9, beta2=0.95, weight_decay=0, clip=1)
+
+
+def test_the_rate_warms_up_then_decays_to_its_floor():
+    rates = [learning_rate(step, 24, OPTIMIZER) for step in range(1, 25)]
+    assert rates[:4] == [0.25, 0.5, 0.75, 1.0]
+    assert all(earlier > later for earlier, later in pairwise(rates[3:]))
+    assert (rates[13], rates[-1]) == pytest.approx((0.55, 0.1))
+
+
+@pytest.mark.parametrize(("steps", "warmup"), [(1, 0), (1, 1), (2, 100), (5, 5)])
+def test_the_rate_stays_in_range_in_very_short_runs(steps, warmup):
+    config = replace(OPTIMIZER, warmup_steps=warmup)
+    assert all(0 < learning_rate(step, steps, config) <= 1 for step in range(1, steps + 1))
+
+
+def test_the_loop_equals_a_textbook_loop(make_trainer):
+    trainer = make_trainer("optimizer.clip=0.5", "optimizer.warmup_steps=2", "train.log_every=4", "train.eval_every=3")
+    model = copy.deepcopy(trainer.model)
+    groups = [
+        {"params": [weight], "weight_decay": 0 if "norm" in name else 0.1} for name, weight in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    records = list(run_steps(trainer))
+    assert [record.step for record in records] == [1, 2, 3, 4, 5, 6]
+    assert [record.step for record in records if record.val_loss] == [3, 6]
+    for record in records:
+        optimizer.zero_grad()
+        loss = model.loss(*trainer.batches.train(record.step))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = record.lr
+        optimizer.step()
+        assert (record.loss, record.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+
+
+def test_validating_does_not_disturb_training_with_dropout(make_trainer):
+    often, once = (
+        [record.loss for record in run_steps(make_trainer("model.dropout=0.2", f"train.eval_every={every}"))]
+        for every in (1, 99)
+    )
+    assert often == once
+
+
+def test_validation_loss_is_a_mean_over_tokens_not_batches(make_trainer):
+    losses = [
+        make_trainer(
+            "data.validation_fraction=0.0001", "train.eval_batches=99", f"train.batch_size={size}"
+        ).validation_loss()
+        for size in (1, 9, 99)
+    ]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32_with_fp32_weights(make_trainer, precision):
+    trainer = make_trainer(f"train.precision={precision}")
+    mixed, exact = list(run_steps(trainer))[-1], list(run_steps(make_trainer()))[-1]
+    assert mixed.loss != exact.loss
+    assert (mixed.loss, mixed.grad_norm) == pytest.approx((exact.loss, exact.grad_norm), rel=0.02)
+    assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}
+
+
+def test_speed_leaves_out_the_first_step_and_validation(make_trainer, monkeypatch):
+    trainer = make_trainer("train.log_every=2", "train.eval_every=3")
+    elapsed = []
+    step_seconds = iter([50, 2, 2, 2, 2, 2])
+    monkeypatch.setattr(Hardware, "clock", lambda _: sum(elapsed))
+    monkeypatch.setattr(trainer, "step", lambda *_: elapsed.append(next(step_seconds)) or torch.ones(2))
+    monkeypatch.setattr(trainer, "validation_loss", lambda: elapsed.append(30) or 1.0)
+    records = list(run_steps(trainer, peak_flops=128 * trainer.model.flops_per_token()))
+    assert [(record.tokens_per_second, record.mfu) for record in records] == [(None, None)] + [(32, 0.25)] * 5
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_a_bar_only_in_a_terminal(terminal, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    console = Console(file=io.StringIO(), force_terminal=terminal, width=120)
+    records = [StepRecord(4, 2.5, 0.1, 1.0, 2000.0, None, 3 * 2**30, None)]
+    assert list(show_progress(records, console, steps=10, tokens_per_step=30_000)) == records
+    shown = console.file.getvalue()
+    assert "step  4/10  loss 2.5000  2.0k tokens/s  0:01:30 left  3.0 GiB" in shown
+    assert ("\x1b" in shown) == terminal
+
+
+def test_a_sample_cannot_drive_the_terminal():
+    assert printable("é\t\x1b[2J\r\x9b\n") == "é\t\\x1b[2J\\x0d\\x9b\n"
