@@ -15,7 +15,29 @@ if not (Path(__file__).parent / "kernels").is_dir():
 if "triton" not in sys.modules and torch.cuda.device_count() == 0:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from flashgpt.kernels.adapters.arrays import online_softmax_step, tiled_attention
+from flashgpt.kernels.adapters.functions import FlashAttentionTiled, FlashAttentionTriton
+from flashgpt.kernels.adapters.fused_qkv import self_attention
+from flashgpt.kernels.adapters.prefill import context_attention_fwd
+from flashgpt.kernels.alibi import alibi_slopes
 from flashgpt.kernels.attention import attention, attention_kernel
 from flashgpt.kernels.problem import UnsupportedError
+from flashgpt.kernels.unfused.scores import qk_scores
+from flashgpt.kernels.unfused.softmax import scaled_softmax, scaled_softmax_backward, scaled_softmax_forward
 
-__all__ = ["UnsupportedError", "attention", "attention_kernel"]
+__all__ = [
+    "FlashAttentionTiled",
+    "FlashAttentionTriton",
+    "UnsupportedError",
+    "alibi_slopes",
+    "attention",
+    "attention_kernel",
+    "context_attention_fwd",
+    "online_softmax_step",
+    "qk_scores",
+    "scaled_softmax",
+    "scaled_softmax_backward",
+    "scaled_softmax_forward",
+    "self_attention",
+    "tiled_attention",
+]

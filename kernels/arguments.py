@@ -13,6 +13,7 @@ from flashgpt.kernels.checks import (
     as_flag,
     as_integer,
     check_broadcast,
+    check_heads,
     check_shape,
     check_tensor,
     check_values,
@@ -108,8 +109,8 @@ def build_problem(
     return problem
 
 
-def check_indices(problem: Problem, *, wait: bool) -> None:
-    """Check the values in the index tensors: see `check_values`. Sequences may have gaps between them here."""
+def check_indices(problem: Problem, *, wait: bool, gaps: bool = False) -> None:
+    """Check the values in the index tensors, as `check_values` does. With `gaps`, sequences may start anywhere."""
     keys: Tensor | int = problem.max_keys
     if problem.packed:
         q_starts, q_ends, k_starts, k_ends = spans_of(problem)
@@ -117,13 +118,17 @@ def check_indices(problem: Problem, *, wait: bool) -> None:
             ("q", q_starts, q_ends, problem.q.shape[2], problem.max_queries),
             ("k", k_starts, k_ends, problem.k.shape[2], problem.max_keys),
         ):
+            if not gaps:
+                check_values(starts[:1] == 0, f"cu_seqlens_{side} must start at 0", wait=wait)
             in_order = (starts >= 0) & (starts <= ends) & (ends <= total)
             check_values(in_order, f"cu_seqlens_{side} must not decrease or pass the length of {side}", wait=wait)
             check_values(ends - starts <= longest, f"max_seqlen_{side} must cover the longest sequence", wait=wait)
         keys = k_ends - k_starts
-    for name, index in (("kv_starts", problem.kv_starts), ("kv_lengths", problem.kv_lengths)):
+    limit = "the number of keys"
+    for name, index in (("kv_lengths", problem.kv_lengths), ("kv_starts", problem.kv_starts)):
         if index is not None:
-            check_values((index >= 0) & (index <= keys), f"{name} must be between 0 and the number of keys", wait=wait)
+            check_values((index >= 0) & (index <= keys), f"{name} must be between 0 and {limit}", wait=wait)
+            keys, limit = index, name
 
 
 def spans_of(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -163,8 +168,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(f"q, k and v must have the same batch size, got {batch}, {k_batch} and {v_batch}")
     if k_heads != v_heads or keys != values:
         raise ValueError(f"v must have the heads and length of k, {k_heads} and {keys}, got {v_heads} and {values}")
-    if heads != k_heads and (k_heads == 0 or heads % k_heads != 0):
-        raise ValueError(f"the heads of k and v must divide the heads of q, got {k_heads} and {heads}")
+    check_heads(heads, k_heads)
     if dim != k_dim:
         raise ValueError(f"q and k must have the same head dim, got {dim} and {k_dim}")
     if not 1 <= dim <= MAX_DIM:
@@ -177,6 +181,11 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def with_four_axes(x: Tensor) -> Tensor:
     """Three axes are (batch, rows, columns); fewer are broadcast from the right."""
     return x.unsqueeze(1) if x.ndim == 3 else x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+
+
+def with_axes(axes: int, result: Tensor) -> Tensor:
+    """Drop from a result the axes that `with_four_axes` added to an input that had `axes`."""
+    return result if axes == 4 else result.squeeze(1) if axes == 3 else result.squeeze((0, 1))
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:
@@ -245,8 +254,6 @@ def _starts_and_ends(name: str, offsets: Tensor, q: Tensor) -> tuple[Tensor, Ten
 def _measure_packed(problem: Problem) -> Problem:
     """Read the offsets, check them, and find the longest sequences."""
     q_starts, q_ends, k_starts, k_ends = torch.stack(spans_of(problem)).cpu()
-    check_values(q_starts[:1] == 0, "cu_seqlens_q must start at 0", wait=True)
-    check_values(k_starts[:1] == 0, "cu_seqlens_k must start at 0", wait=True)
     kv_starts, kv_lengths = (x if x is None else x.cpu() for x in (problem.kv_starts, problem.kv_lengths))
     on_host = problem._replace(
         q_starts=q_starts, q_ends=q_ends, k_starts=k_starts, k_ends=k_ends, kv_starts=kv_starts, kv_lengths=kv_lengths

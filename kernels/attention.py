@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashgpt.kernels import autograd, passes
-from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.arguments import build_problem, with_axes
 from flashgpt.kernels.backends import naive, sdpa
 from flashgpt.kernels.backends.dropout import draw_seed
 from flashgpt.kernels.checks import as_flag
@@ -91,9 +91,9 @@ def attention(  # type: ignore[misc]
         problem = problem._replace(seed=draw_seed(q.device))
 
     if backend == "sdpa":
-        return _with_axes_of(q, sdpa.attend(problem))
+        return with_axes(q.ndim, sdpa.attend(problem))
     out, lse = naive.attend(problem) if backend == "naive" else autograd.attend(backend, problem)
-    return (_with_axes_of(q, out), _with_axes_of(q, lse)) if return_lse else _with_axes_of(q, out)
+    return (with_axes(q.ndim, out), with_axes(q.ndim, lse)) if return_lse else with_axes(q.ndim, out)
 
 
 def attention_kernel(
@@ -116,8 +116,3 @@ def choose_backend(backend: str, problem: Problem, return_lse: bool = False) -> 
     if backend == "sdpa":
         sdpa.check_supported(problem, return_lse)
     return backend
-
-
-def _with_axes_of(q: Tensor, result: Tensor) -> Tensor:
-    axes = q.ndim
-    return result if axes == 4 else result.squeeze(1) if axes == 3 else result.squeeze((0, 1))

@@ -35,6 +35,11 @@ def check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must broadcast to {tuple(shape)}, got shape {tuple(x.shape)}")
 
 
+def check_heads(heads: int, key_heads: int) -> None:
+    if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
+        raise ValueError(f"the heads of k must divide the heads of q, got {key_heads} and {heads}")
+
+
 def as_integer(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")

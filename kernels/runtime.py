@@ -57,7 +57,9 @@ def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    if x.is_meta or not torch._C._is_any_autocast_enabled():
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def require_triton(x: Tensor) -> None:
@@ -75,6 +77,18 @@ def require_triton(x: Tensor) -> None:
             "the Triton kernels run on CPU tensors only in Triton's interpreter: move the tensors to a GPU, or set "
             "TRITON_INTERPRET=1 before anything imports Triton (with no GPU, importing flashgpt first does that)"
         )
+
+
+def interpreter_mangles(x: Tensor) -> bool:
+    """Triton's interpreter multiplies bfloat16 matrices wrongly, and truncates to that type where a GPU rounds."""
+    return x.dtype == torch.bfloat16 and is_interpreted()
+
+
+def dot_precision(x: Tensor) -> str:
+    """How `tl.dot` is to multiply: TF32 only where PyTorch's own products may use it."""
+    if x.dtype != torch.float32 or not x.is_cuda or torch.version.hip:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 @functools.cache

@@ -48,8 +48,8 @@ class Batch:
         return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def split(problem: Problem) -> list[Batch]:
-    check_indices(problem, wait=False)
+def split(problem: Problem, gaps: bool = False) -> list[Batch]:
+    check_indices(problem, wait=False, gaps=gaps)
     if problem.packed:
         return [_packed_batch(problem, *group) for group in _similar_lengths(problem)]
     queries, keys = problem.max_queries, problem.max_keys

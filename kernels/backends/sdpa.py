@@ -36,11 +36,13 @@ def _attend_batch(batch: Batch) -> Tensor:
     if q.numel() == 0 or k.numel() == 0:  # zeros, joined to everything that expects a gradient
         nothing = sum(x[..., :0].sum() for x in (q, k, v, problem.bias) if x is not None)
         return q.new_zeros(*q.shape[:3], v.shape[3]) + nothing
-    scale, grouped = problem.scale, bool(q.shape[1] != k.shape[1])
+    scale = problem.scale
+    grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - the compiler keeps `bool(...)` symbolic
     if scale <= 0:  # PyTorch's kernels scale the -inf of hidden pairs too
         q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
     if _needs_no_mask(batch):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=problem.right == 0, scale=scale, enable_gqa=grouped)
+        causal = problem.right is not None
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
 
     pairs = Tile.whole(batch)
     mask = q.new_zeros(1, 1, q.shape[2], k.shape[2], dtype=torch.promote_types(q.dtype, torch.float32))

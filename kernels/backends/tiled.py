@@ -22,7 +22,7 @@ _GPU_BLOCK_SIZE = 512  # enough work to hide the cost of launching it
 def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. If `out` is given, tokens that are in no sequence keep what it holds."""
     lse = problem.empty_lse()
-    batches = split(problem)
+    batches = split(problem, gaps=out is not None)
     with without_autocast(problem.q):
         outs, lses = zip(*(_forward_batch(batch, lse.dtype) for batch in batches), strict=True)
     queries = [batch.queries for batch in batches]
