@@ -6,12 +6,14 @@
 - Where the true result cancels, the measure is the size of the terms that cancel.
 """
 
+import contextlib
 import math
 
 import torch
 
 from flashgpt import attention, attention_kernel
 from tests.kernels.reference import next_dropout_seed, reference_parts
+from tests.kernels.support import poisoned_memory
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
@@ -80,7 +82,8 @@ def check_attention(q, k, v, *, backend, kernel=None, dout=None, dlse=None, froz
     def reference(dtype, flash=False):
         return lambda **arguments: reference_parts(**arguments, dtype=dtype, flash=flash, seed=seed)
 
-    actual, _ = both_passes(under_test)
+    with poisoned_memory() if run is attention else contextlib.nullcontext():
+        actual, _ = both_passes(under_test)
     exact, (largest_score, sequences) = both_passes(reference(torch.float64), cast=torch.Tensor.double)
     peers = [both_passes(reference(q.dtype, flash))[0] for flash in (False, True) if q.dtype.itemsize == 2]
     terms = _sizes_of_terms(given, sequences, dout, dlse)

@@ -64,7 +64,7 @@ def _scores(
 
     for s, (b, (q_start, q_end), (k_start, k_end)) in enumerate(spans):
         keys = k_end - k_start if kv_lengths is None else int(kv_lengths[s])
-        first = 0 if kv_starts is None else min(int(kv_starts[s]), keys)
+        first = 0 if kv_starts is None else int(kv_starts[s])
         rows, columns = slice(q_start, q_end), slice(k_start + first, k_start + keys)
         p = torch.arange(q_end - q_start, device=q.device)[:, None]
         if align == "bottom_right":

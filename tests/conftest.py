@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+import flashgpt  # noqa: F401 - with no GPU it turns on Triton's interpreter, which must precede any import of Triton
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
