@@ -1,0 +1,61 @@
+"""The `triton` backend: Gluon kernels on Hopper where they apply, portable Triton everywhere else."""
+
+import contextlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from flashgpt.kernels.flash import portable
+from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
+from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
+
+
+def kernel_name(problem: Problem) -> str:
+    """The family that runs the forward pass."""
+    if INTERPRETED:
+        return "triton-interpreter"
+    return "triton-portable" if family_of(problem, platform_of(problem.q.device)) is portable else "triton-hopper"
+
+
+def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. Of an `out` that is given, only rows that belong to a sequence are written."""
+    device = problem.q.device
+    platform = platform_of(device)
+    family = family_of(problem, platform) if out is None else family_of(problem, platform, out)
+    fill_tail = out is None
+    out, lse = problem.empty_output() if out is None else out, problem.empty_lse()
+    with current(device):
+        family.attend(problem, platform, out, lse, fill_tail)
+    return out, lse
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool
+) -> Gradients:
+    device = problem.q.device
+    platform = platform_of(device)
+    dq, dk, dv = (empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v))
+    if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
+        dk.zero_()
+        dv.zero_()
+    with current(device):
+        delta = family_of(problem, platform).differentiate(problem, platform, out, lse, dout, dlse, (dq, dk, dv))
+        dbias = portable.bias_gradient(problem, platform, lse, dout, delta) if bias_grad else None
+    return Gradients(dq, dk, dv, dbias, delta)
+
+
+def family_of(problem: Problem, platform: Platform, *outputs: Tensor) -> ModuleType:
+    if platform.is_hopper and not portable.is_decoding(problem):
+        from flashgpt.kernels.flash import hopper  # Gluon cannot be used beside the interpreter
+
+        if hopper.can_address(problem.q, problem.k, problem.v, *outputs):
+            return hopper
+    return portable
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device."""
+    if INTERPRETED or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)

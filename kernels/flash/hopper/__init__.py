@@ -1,0 +1,89 @@
+"""The Hopper family, in Gluon: one persistent program on each processor, its warps split into roles.
+
+One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
+"""
+
+import torch
+from torch import Tensor
+
+from flashgpt.kernels.flash.hopper.forward import forward_kernel
+from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
+from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
+from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
+from flashgpt.kernels.flash.hopper.tiles import HopperTiles, Workload, backward_tiles, forward_tiles, workload_of
+from flashgpt.kernels.flash.launch import launch
+from flashgpt.kernels.flash.platform import Platform
+from flashgpt.kernels.flash.portable.rowwise import compute_delta, scale_into
+from flashgpt.kernels.flash.schedule import schedule_tiles
+from flashgpt.kernels.flash.scores import rules_of
+from flashgpt.kernels.problem import Problem
+
+
+def can_address(*tensors: Tensor) -> bool:
+    return all(map(is_addressable, tensors))
+
+
+def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
+    work = workload_of(problem)
+    tiles = forward_tiles(work)
+    maps = (
+        tensor_map(problem.q, 64, work.dim),
+        tensor_map(problem.k, tiles.step, work.dim),
+        tensor_map(problem.v, tiles.step, work.value_dim),
+        tensor_map(out, 64, work.value_dim),
+    )
+    run(forward_kernel, problem, platform, work, tiles, *maps, lse, fill_tail=fill_tail)
+
+
+def differentiate(
+    problem: Problem,
+    platform: Platform,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    gradients: tuple[Tensor, Tensor, Tensor],
+) -> Tensor:
+    """Fill in the gradients of `q`, `k` and `v`, and return delta."""
+    dq, dk, dv = gradients
+    if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
+        dout = dout.clone(memory_format=torch.contiguous_format)
+    work = workload_of(problem)
+    passes = backward_tiles(work)
+    dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
+    delta = compute_delta(out, dout, lse, dlse, zeroed=dq_sum)
+    for tiles in passes:
+        queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
+        inputs = (
+            tensor_map(problem.q, queries, work.dim),
+            tensor_map(problem.k, keys, work.dim),
+            tensor_map(problem.v, keys, work.value_dim),
+            tensor_map(dout, queries, work.value_dim),
+            lse,
+            delta,
+        )
+        if tiles.by_keys:
+            outputs = (tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.value_dim))
+            shared = None if dq_sum is None else tensor_map(dq_sum, 64, 64)
+            run(key_gradient_kernel, problem, platform, work, tiles, *inputs, *outputs, shared)
+        else:
+            run(query_gradient_kernel, problem, platform, work, tiles, *inputs, tensor_map(dq, 64, work.dim))
+    if dq_sum is not None:
+        scale_into(dq, dq_sum, problem.scale)
+    return delta
+
+
+def run(
+    kernel: object,
+    problem: Problem,
+    platform: Platform,
+    work: Workload,
+    tiles: HopperTiles,
+    *arguments: object,
+    fill_tail: bool = True,
+) -> None:
+    schedule, count = schedule_tiles(
+        problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=work.uneven
+    )
+    programs = min(count, platform.processors)
+    launch(kernel, programs, schedule, rules_of(problem), *arguments, tiles, maxnreg=tiles.launch_registers)

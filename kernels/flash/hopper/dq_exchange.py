@@ -1,0 +1,108 @@
+"""A tile of keys' share of the queries' gradient, dS K, which sums over the keys of both warpgroups.
+
+Each warpgroup puts its half of dS in shared memory and computes 64 x 64 of the product from both halves, which TMA
+adds to a sum in fp32. It does so one step late, so that neither has to wait for the other.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from flashgpt.kernels.flash.band import position_at
+from flashgpt.kernels.flash.hopper.channel import release
+from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, barrier_arrive, barrier_wait, tma_add
+from flashgpt.kernels.flash.hopper.loader import Context
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates
+from flashgpt.kernels.flash.hopper.warpgroup import Task, await_stores, own_rows, stage, zeros
+
+
+class Exchange(NamedTuple):
+    ds: Any  # two steps of two halves
+    target: Any
+    staging: Any
+
+
+@gluon.jit
+def make_exchange(target: TensorMap, k: TensorMap, TILES: gl.constexpr) -> Exchange:
+    ds = gl.allocate_shared_memory(k.dtype, [4, 64, TILES.step], block_layout(TILES.step, 16))
+    return Exchange(ds, target, allocate_blocks(target, 2))
+
+
+@gluon.jit
+def half_of(count: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    return 2 * (count & 1) + GROUP
+
+
+@gluon.jit
+def write_ds(exchange: Exchange, ds: gl.tensor, count: gl.tensor, GROUP: gl.constexpr) -> None:
+    """The slot is free: the other warpgroup published the step before only after it had read the one before that."""
+    exchange.ds.index(half_of(count, GROUP)).store(ds)
+
+
+@gluon.jit
+def publish_ds(count: gl.tensor, GROUP: gl.constexpr) -> None:
+    barrier_arrive(SPARE_BARRIERS + half_of(count, GROUP), 256)
+
+
+@gluon.jit
+def start_dq(
+    context: Context, task: Task, exchange: Exchange, count: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr
+) -> gl.tensor:
+    """The block of dq is 64 x 128 or 128 x 64, and is halved along its longer side."""
+    barrier_wait(SPARE_BARRIERS + half_of(count, 1 - GROUP), 256)
+    dq = zeros(64)
+    for half in gl.static_range(2):
+        ds = exchange.ds.index(half_of(count, half))
+        k = own_rows(context, task, count, half, TILES)[0]
+        if k.shape[1] > 64:
+            k = k.slice(64 * GROUP, 64, dim=1)
+        else:
+            ds = ds.slice(64 * GROUP, 64, dim=1)
+        dq = warpgroup_mma(ds.permute((1, 0)), k, dq, use_acc=half > 0, is_async=True)
+    return dq
+
+
+@gluon.jit
+def add_dq(
+    task: Task,
+    exchange: Exchange,
+    dq: gl.tensor,
+    head: gl.tensor,
+    step: gl.tensor,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+) -> None:
+    ROW: gl.constexpr = 64 * GROUP if TILES.step > 64 else 0
+    place = coordinates(
+        task.sizes, task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False
+    )
+    await_stores()
+    stage(exchange.staging.index(GROUP), dq)
+    tma_add(exchange.target, place, exchange.staging.index(GROUP))
+
+
+@gluon.jit
+def flush_dq(
+    context: Context,
+    task: Task,
+    exchange: Exchange,
+    head: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+) -> None:
+    """The last step's share."""
+    dq = warpgroup_mma_wait(0, deps=[start_dq(context, task, exchange, count, GROUP, TILES)])
+    add_dq(task, exchange, dq, head, task.walk.steps - 1, GROUP, TILES)
+
+
+@gluon.jit
+def release_keys(context: Context, task: Task, GROUP: gl.constexpr) -> None:
+    """Both warpgroups have read both halves of the keys."""
+    for half in gl.static_range(2):
+        release(context.own, task.own_count - GROUP + half)

@@ -1,0 +1,170 @@
+"""The forward pass. A step starts Q K^T of its block and P V of the one before, and does the softmax while P V runs.
+
+The steps at the band's edges come first and are exact. The inner steps then cut a corner: in bf16, which has the range
+of fp32, they keep the maximum that the edges found, and so skip the search for a new one and the rescaling. If a row
+overflows that way, the warpgroup reports it, and the tile is done again with exact steps alone.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
+from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, STREAM_BARRIERS, await_landing, compute_now
+from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
+from flashgpt.kernels.flash.hopper.mailbox import REDO, STOP, make_mailbox, next_order, report
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
+from flashgpt.kernels.flash.hopper.warpgroup import (
+    Outlet,
+    Task,
+    as_operand,
+    await_turn,
+    begin_task,
+    end_task,
+    free_operands,
+    make_outlet,
+    open_turns,
+    own_rows,
+    pass_turn,
+    product_layout,
+    rows_of,
+    score_step,
+    split_roles,
+    start_product,
+    write_result,
+    zeros,
+)
+from flashgpt.kernels.flash.schedule import Schedule, row_index
+from flashgpt.kernels.flash.scores import Rules, drop
+from flashgpt.kernels.flash.softmax import finish_rows, softmax_step, weigh
+
+LARGEST_SUM = gl.constexpr(2.0**100)  # its reciprocal is still a normal number
+
+
+class State(NamedTuple):
+    weights: Any  # of the last step, not yet multiplied with its values
+    accumulator: Any
+    row_max: Any
+    row_sum: Any
+    streamed: Any
+
+
+@gluon.jit
+def forward_kernel(
+    schedule: Schedule,
+    rules: Rules,
+    q: TensorMap,
+    k: TensorMap,
+    v: TensorMap,
+    out: TensorMap,
+    lse: gl.tensor,
+    TILES: gl.constexpr,
+) -> None:
+    own = make_channel((q,), TILES.own_slots * TILES.groups, 1)
+    keys = make_stream((k,), TILES.stages, TILES.groups, STREAM_BARRIERS)
+    values = make_stream((v,), TILES.stages, TILES.groups, SPARE_BARRIERS)
+    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (keys, values), lse, None, None)
+    split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
+
+
+@gluon.jit
+def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    open_turns(GROUP, TILES)
+    count, streamed = 0, 0
+    order = next_order(context.mailbox, count)
+    while order != STOP:
+        task = begin_task(context, count, GROUP, TILES)
+        exact_steps = gl.maximum(task.walk.edges, 1)
+        if order == REDO:
+            exact_steps = task.walk.steps
+            await_landing()  # the failed output must land before its replacement
+        state = first_step(context, task, streamed, GROUP, TILES)
+        for step in range(1, exact_steps):
+            state = next_step(context, task, state, step, GROUP, TILES, True)
+        for step in range(exact_steps, task.walk.steps):
+            state = next_step(context, task, state, step, GROUP, TILES, False)
+        failed = finish(context, task, state, outlet, GROUP, TILES)
+        report(context.mailbox, count, failed & (exact_steps < task.walk.steps), GROUP, TILES.groups)
+        count, streamed = count + 1, state.streamed
+        order = next_order(context.mailbox, count)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
+    keys, values = context.streams
+    (q,) = own_rows(context, task, streamed, GROUP, TILES)
+    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)))
+    products = warpgroup_mma_wait(0, deps=[products])
+    release(keys, streamed)
+    scores, _, site = score_step(context, task, task.tile.head, 0, products, TILES, True)
+    nothing = gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
+    weights, row_max, row_sum, _rescale = softmax_step(context.rules, scores, nothing - float("inf"), nothing, False)
+    return State(drop(context.rules, site, weights), zeros(values.buffers[0].shape[2]), row_max, row_sum, streamed + 1)
+
+
+@gluon.jit
+def next_step(
+    context: Context,
+    task: Task,
+    state: State,
+    step: gl.tensor,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+    EXACT: gl.constexpr,
+) -> State:
+    keys, values = context.streams
+    _weights, accumulator, row_max, row_sum, streamed = state
+    previous = as_operand(state.weights, values.buffers[0])
+    (q,) = own_rows(context, task, streamed, GROUP, TILES)
+    k = keys.buffers[0].index(receive(keys, streamed))
+    await_turn(GROUP, TILES)
+    products = start_product(q, k)
+    v = values.buffers[0].index(receive(values, streamed - 1))
+    accumulator = warpgroup_mma(previous, v, accumulator, is_async=True)
+    pass_turn(GROUP, TILES)
+
+    products = warpgroup_mma_wait(1, deps=[products])
+    release(keys, streamed)
+    scores, _, site = score_step(context, task, task.tile.head, step, products, TILES, EXACT)
+    if EXACT or not TILES.keeps_max:
+        weights, row_max, row_sum, rescale = softmax_step(
+            context.rules, scores, row_max, row_sum, not EXACT and TILES.checked
+        )
+    else:
+        weights = weigh(context.rules, scores, row_max, True)
+        row_sum += gl.sum(weights, 1)
+    weights = drop(context.rules, site, weights)
+    if TILES.pin:
+        compute_now(row_sum, streamed)
+
+    accumulator, previous = warpgroup_mma_wait(0, deps=[accumulator, previous])
+    release(values, streamed - 1)
+    if EXACT or not TILES.keeps_max:
+        accumulator *= gl.convert_layout(rescale, gl.SliceLayout(1, accumulator.type.layout))[:, None]
+    return State(weights, accumulator, row_max, row_sum, streamed + 1)
+
+
+@gluon.jit
+def finish(
+    context: Context, task: Task, state: State, outlet: Outlet, GROUP: gl.constexpr, TILES: gl.constexpr
+) -> gl.tensor:
+    """Write the output and the log-sum-exp. Returns which rows left the range of fp32 on the way."""
+    values, tile, rows = context.streams[1], task.tile, rows_of(task, TILES)
+    weights = as_operand(state.weights, values.buffers[0])
+    v = values.buffers[0].index(receive(values, state.streamed - 1))
+    accumulator = warpgroup_mma(weights, v, state.accumulator, is_async=True)
+    free_operands(context, task, TILES)
+    factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, state.row_sum)
+    gl.store(context.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
+
+    accumulator, _ = warpgroup_mma_wait(0, deps=[accumulator, weights])
+    release(values, state.streamed - 1)
+    out = accumulator * gl.convert_layout(factor, gl.SliceLayout(1, accumulator.type.layout))[:, None]
+    write_result(context, task, outlet, out, 0, GROUP, TILES)
+    end_task(context, task, TILES)
+    size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)
+    in_range = (size < float("inf")) & (state.row_sum > 0.5) & (state.row_sum < LARGEST_SUM)
+    return ~in_range & (rows < tile.q_length)

@@ -1,0 +1,64 @@
+"""Hopper instructions that Gluon lacks, or names differently from one Triton release to the next."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+
+@builtin
+def reduce_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(
+        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
+    )
+
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_add = getattr(tma, "async_atomic_add", reduce_add)
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+# Triton uses the hardware barriers below 5.
+TURN_BARRIERS = gl.constexpr(5)  # one for each warpgroup
+STREAM_BARRIERS = gl.constexpr(8)  # one for each slot of the first stream
+SPARE_BARRIERS = gl.constexpr(12)  # four, for a second stream or for exchanging dS
+
+
+@gluon.jit
+def barrier_arrive(barrier: gl.tensor, threads: gl.tensor) -> None:
+    """Count this warp in at one of the 16 hardware barriers, and go on."""
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [barrier, threads], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def barrier_wait(barrier: gl.tensor, threads: gl.tensor) -> None:
+    """Count this warp in, and wait until `threads` are."""
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [barrier, threads], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def await_landing() -> None:
+    """Wait until TMA's stores are in global memory. `tma.store_wait` only waits until their source was read."""
+    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def round_pairs(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """`x.to(DTYPE)`, here and two at a time. The compiler would delay it, and then shuffle the halves around."""
+    ASM: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [x], DTYPE.value, is_pure=False, pack=2)
+
+
+@gluon.jit
+def compute_now(x: gl.tensor, count: gl.tensor) -> None:
+    """Have `x` computed while the tensor cores run. Left alone, ptxas moves the wait for them above that work.
+
+    A loop that needs `x` stops it. The loop is never entered, since `count` is not negative.
+    """
+    while count < 0:
+        ASM: gl.constexpr = "st.volatile.shared.f32 [$1], $2;"
+        gl.inline_asm_elementwise(ASM, "=r,r,f", [count, x], gl.int32, is_pure=False, pack=1)

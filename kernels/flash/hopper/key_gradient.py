@@ -1,0 +1,201 @@
+"""The gradients of the keys and values, on transposed scores: four products a step.
+
+Over long walks the kernel also adds its share to the queries' gradient (see `dq_exchange`), which takes one more
+product a step where a kernel of its own takes three.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
+from flashgpt.kernels.flash.hopper.dq_exchange import (
+    Exchange,
+    add_dq,
+    flush_dq,
+    make_exchange,
+    publish_ds,
+    release_keys,
+    start_dq,
+    write_ds,
+)
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now
+from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
+from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
+from flashgpt.kernels.flash.hopper.warpgroup import (
+    Outlet,
+    Task,
+    as_operand,
+    await_turn,
+    begin_task,
+    end_task,
+    free_operands,
+    make_outlet,
+    open_turns,
+    own_rows,
+    pass_turn,
+    product_layout,
+    score_step,
+    split_roles,
+    start_product,
+    write_result,
+    zeros,
+)
+from flashgpt.kernels.flash.schedule import Schedule
+from flashgpt.kernels.flash.scores import Rules, drop
+from flashgpt.kernels.flash.softmax import logit_gradients, probabilities, scale_key_gradients
+
+
+class Outlets(NamedTuple):
+    dk: Outlet
+    dv: Outlet
+    dq: Exchange | None
+
+
+class State(NamedTuple):
+    dk: Any
+    dv: Any
+    streamed: Any
+
+
+@gluon.jit
+def key_gradient_kernel(
+    schedule: Schedule,
+    rules: Rules,
+    q: TensorMap,
+    k: TensorMap,
+    v: TensorMap,
+    dout: TensorMap,
+    lse: gl.tensor,
+    delta: gl.tensor,
+    dk: TensorMap,
+    dv: TensorMap,
+    dq_sum: TensorMap,
+    TILES: gl.constexpr,
+) -> None:
+    own = make_channel((k, v), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1)
+    stream = make_stream((q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
+    statistics = (
+        gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),
+    )
+    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), lse, delta, statistics)
+    dk_outlet = make_outlet(dk, TILES)
+    outlets = Outlets(
+        dk_outlet, Outlet(dv, dk_outlet.staging), make_exchange(dq_sum, k, TILES) if TILES.adds_dq else None
+    )
+    split_roles(differentiate_tiles, load_tiles, context, outlets, TILES)
+
+
+@gluon.jit
+def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    open_turns(GROUP, TILES)
+    count, streamed = 0, 0
+    while next_order(context.mailbox, count) != STOP:
+        task = begin_task(context, count, GROUP, TILES)
+        state = State(zeros(context.own.buffers[0].shape[2]), zeros(context.own.buffers[1].shape[2]), streamed)
+        for member in range(task.sizes.group):
+            state = walk_head(
+                context, task, outlets.dq, state, task.tile.head * task.sizes.group + member, GROUP, TILES
+            )
+        if TILES.adds_dq:
+            release_keys(context, task, GROUP)
+        else:
+            free_operands(context, task, TILES)
+        dk, dv = scale_key_gradients(context.rules, state.dk, state.dv)
+        if TILES.gives_dv:
+            write_result(context, task, outlets.dv, dv, 1, GROUP, TILES)
+        if TILES.gives_dk:
+            write_result(context, task, outlets.dk, dk, 0, GROUP, TILES)
+        end_task(context, task, TILES)
+        release(context.mailbox, count)
+        count, streamed = count + 1, state.streamed
+    tma.store_wait(0)
+
+
+@gluon.jit
+def walk_head(
+    context: Context,
+    task: Task,
+    exchange: Exchange,
+    state: State,
+    head: gl.tensor,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+) -> State:
+    walk = task.walk
+    done, edges = 0, walk.edges
+    if TILES.adds_dq:
+        state = take_step(context, task, exchange, state, head, 0, GROUP, TILES, True, True)
+        # Rows past the last key are not written, but would reach dq unless every step hides them.
+        done, edges = 1, gl.where(task.first + 64 > task.tile.k_length, walk.steps, gl.maximum(walk.edges, 1))
+    for step in range(done, edges):
+        state = take_step(context, task, exchange, state, head, step, GROUP, TILES, True, False)
+    for step in range(edges, walk.steps):
+        state = take_step(context, task, exchange, state, head, step, GROUP, TILES, False, False)
+    if TILES.adds_dq:
+        flush_dq(context, task, exchange, head, state.streamed - 1, GROUP, TILES)
+    return state
+
+
+@gluon.jit
+def take_step(
+    context: Context,
+    task: Task,
+    exchange: Exchange,
+    state: State,
+    head: gl.tensor,
+    step: gl.tensor,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+    EDGE: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> State:
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, product_layout(TILES.step))
+    rules, stream = context.rules, context.streams[0]
+    dk, dv, streamed = state
+    k, v = own_rows(context, task, streamed, GROUP, TILES)
+    slot = receive(stream, streamed)
+    q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
+    await_turn(GROUP, TILES)
+    products = start_product(k, q)
+    if TILES.gives_dk:
+        dp = start_product(v, dout)
+    pass_turn(GROUP, TILES)
+
+    products = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[products])
+    offset = context.statistics[0].index(slot).load(COLUMNS)
+    scores, damping, site = score_step(context, task, head, step, products, TILES, EDGE)
+    p = probabilities(rules, scores, offset[None, :])
+    if TILES.gives_dk:
+        if TILES.pin:
+            compute_now(p, streamed)
+        dp = warpgroup_mma_wait(0, deps=[dp])
+        delta = context.statistics[1].index(slot).load(COLUMNS)
+        ds = as_operand(logit_gradients(rules, site, p, dp, delta[None, :]) * damping, q)
+    if TILES.gives_dv:
+        kept = as_operand(drop(rules, site, p), dout)
+
+    if TILES.adds_dq and not FIRST:
+        dq = start_dq(context, task, exchange, streamed - 1, GROUP, TILES)
+    if TILES.gives_dv:
+        dv = warpgroup_mma(kept, dout, dv, is_async=True)
+    if TILES.adds_dq:
+        write_ds(exchange, ds, streamed, GROUP)
+    if TILES.gives_dk:
+        dk = warpgroup_mma(ds, q, dk, is_async=True)
+    if TILES.adds_dq:
+        if FIRST:
+            fence_async_shared()
+        else:
+            add_dq(task, exchange, warpgroup_mma_wait(2, deps=[dq]), head, step - 1, GROUP, TILES)
+        publish_ds(streamed, GROUP)
+    if TILES.gives_dv:
+        dv, kept = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[dv, kept])
+    if TILES.gives_dk:
+        dk, ds = warpgroup_mma_wait(0, deps=[dk, ds])
+    release(stream, streamed)
+    return State(dk, dv, streamed + 1)

@@ -1,0 +1,213 @@
+"""What the warpgroups of all Hopper kernels share. A warpgroup is four warps; it owns 64 rows of the tile."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+
+from flashgpt.kernels.flash.band import Band, Walk, band_of, hide_outside, position_at, walk_of
+from flashgpt.kernels.flash.hopper.channel import receive, release, slot_of
+from flashgpt.kernels.flash.hopper.intrinsics import (
+    TURN_BARRIERS,
+    barrier_arrive,
+    barrier_wait,
+    round_pairs,
+    sync_warps,
+    tma_store,
+)
+from flashgpt.kernels.flash.hopper.loader import Context
+from flashgpt.kernels.flash.hopper.mailbox import read_tile
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates
+from flashgpt.kernels.flash.schedule import Sizes, Tile, sizes_of
+from flashgpt.kernels.flash.scores import Site, score
+
+
+class Task(NamedTuple):
+    """A warpgroup's share of a tile."""
+
+    sizes: Sizes
+    tile: Tile
+    band: Band
+    walk: Walk
+    first: Any
+    count: Any  # of tiles before this one
+    own_count: Any  # of its message in the `own` channel
+    operands: Any  # that message, where it is kept in registers
+
+
+class Outlet(NamedTuple):
+    target: Any
+    staging: Any  # empty where shared memory is short: results then leave through the slots of the own rows
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(product_columns: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, product_layout(product_columns), 2)
+
+
+@builtin
+def split_roles(work: Any, load: Any, context: Any, outlets: Any, tiles: Any, _semantic: Any, _generator: Any) -> None:
+    """Run `work` on each warpgroup and `load` on one more warp, which gives its registers to the others."""
+    choice = tiles.value
+    roles = [(work, (context, outlets, gl.constexpr(group), tiles)) for group in range(choice.groups)]
+    workers = choice.groups - 1  # the first warpgroup is the program's own
+    gl.warp_specialize(
+        [*roles, (load, (context, tiles))],
+        [4] * workers + [1],
+        [choice.registers] * workers + [choice.loader_registers],
+        _semantic=_semantic,
+        _generator=_generator,
+    )
+
+
+@gluon.jit
+def begin_task(context: Context, count: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> Task:
+    sizes, tile = sizes_of(context.schedule), read_tile(context.mailbox, count)
+    band = band_of(sizes, tile, TILES.by_keys)
+    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
+    own_count = count * TILES.groups + GROUP
+    slot = receive(context.own, own_count)
+    if TILES.in_registers:
+        operands = [buffer.index(slot).load(operand_layout(TILES.step)) for buffer in context.own.buffers]
+        sync_warps()
+        release(context.own, own_count)
+    else:
+        operands = ()
+    return Task(sizes, tile, band, walk, tile.first + 64 * GROUP, count, own_count, operands)
+
+
+@gluon.jit
+def own_rows(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tuple:
+    """The rows of warpgroup GROUP, as operands for a step."""
+    if TILES.in_registers:
+        return task.operands
+    else:
+        # A zero that the compiler cannot see, or it would keep every operand address in registers across the loop.
+        slot = slot_of(context.own, task.count * TILES.groups) + GROUP + (streamed >> 31)
+        return [buffer.index(slot) for buffer in context.own.buffers]
+
+
+@gluon.jit
+def free_operands(context: Context, task: Task, TILES: gl.constexpr) -> None:
+    """Let the next tile's rows in, unless that has happened or results still have to leave through the slot."""
+    if TILES.staged and not TILES.in_registers:
+        release(context.own, task.own_count)
+
+
+@gluon.jit
+def rows_of(task: Task, TILES: gl.constexpr) -> gl.tensor:
+    return task.first + gl.arange(0, 64, gl.SliceLayout(1, product_layout(TILES.step)))
+
+
+@gluon.jit
+def score_step(
+    context: Context,
+    task: Task,
+    head: gl.tensor,
+    step: gl.tensor,
+    products: gl.tensor,
+    TILES: gl.constexpr,
+    EDGE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, Site]:
+    """The scores of a step, their damping and their site."""
+    position, rows = position_at(task.walk, step, TILES.step), rows_of(task, TILES)
+    offsets = gl.arange(0, TILES.step, gl.SliceLayout(0, product_layout(TILES.step)))
+    if TILES.by_keys:
+        site = Site(task.sizes, task.tile, head, (position + offsets)[None, :], rows[:, None])
+    else:
+        site = Site(task.sizes, task.tile, head, rows[:, None], (position + offsets)[None, :])
+    scores, damping = score(context.rules, site, products, True)
+    if EDGE:
+        scores = hide_outside(
+            task.band, scores, rows, position, offsets, TILES.by_keys or context.rules.has_left is not None
+        )
+    return scores, damping, site
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS))
+
+
+@gluon.jit
+def start_product(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Start a @ b.T."""
+    return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """`x`, rounded and laid out to be multiplied with blocks like `b`. No data moves between threads."""
+    return gl.convert_layout(round_pairs(x, b.dtype), operand_layout(b.shape[len(b.shape) - 1]))
+
+
+@gluon.jit
+def open_turns(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
+    if TILES.groups - 1 == GROUP:
+        pass_turn(GROUP, TILES)
+
+
+@gluon.jit
+def await_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    if TILES.turns:
+        barrier_wait(TURN_BARRIERS + GROUP, 256)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    if TILES.turns:
+        barrier_arrive(TURN_BARRIERS + (GROUP + 1) % TILES.groups, 256)
+
+
+@gluon.jit
+def make_outlet(target: TensorMap, TILES: gl.constexpr) -> Outlet:
+    return Outlet(target, allocate_blocks(target, TILES.groups) if TILES.staged else ())
+
+
+@gluon.jit
+def await_stores() -> None:
+    """Until TMA has read all that this warpgroup gave it."""
+    tma.store_wait(0)
+    sync_warps()
+
+
+@gluon.jit
+def stage(buffer: gl.shared_memory_descriptor, values: gl.tensor) -> None:
+    """Put values where TMA or the tensor cores can read them."""
+    buffer.store(values.to(buffer.dtype))
+    fence_async_shared()
+    sync_warps()
+
+
+@gluon.jit
+def write_result(
+    context: Context,
+    task: Task,
+    outlet: Outlet,
+    values: gl.tensor,
+    OWN_BUFFER: gl.constexpr,
+    GROUP: gl.constexpr,
+    TILES: gl.constexpr,
+) -> None:
+    if TILES.staged:
+        buffer = outlet.staging.index(GROUP)
+    else:
+        buffer = context.own.buffers[OWN_BUFFER].index(slot_of(context.own, task.own_count))
+    await_stores()
+    stage(buffer, values)
+    tma_store(outlet.target, coordinates(task.sizes, task.tile, task.tile.head, task.first, 0, TILES.by_keys), buffer)
+
+
+@gluon.jit
+def end_task(context: Context, task: Task, TILES: gl.constexpr) -> None:
+    if not TILES.staged:
+        await_stores()
+        release(context.own, task.own_count)

@@ -1,0 +1,55 @@
+"""How kernels are started and how tensors and sizes reach them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from flashgpt.kernels.flash.platform import INTERPRETED
+
+
+class View(NamedTuple):
+    """A tensor of four axes, as a pointer, its strides and the size of the last axis.
+
+    Triton 3.6 loses a stride of 1 in a view that is nested in another argument, unless the kernel first assigns that
+    argument to itself.
+    """
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+    column_stride: Any
+    columns: Any
+
+
+def view(x: Tensor) -> View:
+    return View(x, *x.stride(), x.shape[3])
+
+
+def broadcast_view(x: Tensor) -> View:
+    """A view in which every index along an axis of size 1 means the same element."""
+    batch, head, row, column = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+    return View(x, batch, head, row, column, 0)  # its size comes from the sequence
+
+
+def disguise(size: int) -> int:
+    """Encode a size so that a new one compiles nothing. Kernels get it back as `x >> 1`, less one.
+
+    Triton specialises every integer in a tuple on being 1 or a multiple of 16, whatever `do_not_specialize` says.
+    """
+    return 2 * size + 3
+
+
+def cdiv(size: int, step: int) -> int:
+    """`triton.cdiv` without the microseconds that its wrapper costs on the host."""
+    return -(-size // step)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535."""
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # infinities stand for hidden scores
+            kernel[(programs,)](*arguments, **options)
+    else:
+        kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)

@@ -1,0 +1,98 @@
+"""The portable family: plain Triton, for any GPU, type and strides, and for the interpreter."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flashgpt.kernels.flash.launch import cdiv, launch, view
+from flashgpt.kernels.flash.platform import Platform
+from flashgpt.kernels.flash.portable.backward import Saved, key_gradient_kernel, query_gradient_kernel
+from flashgpt.kernels.flash.portable.bias_gradient import bias_gradient_kernel
+from flashgpt.kernels.flash.portable.decode import MAX_QUERIES, decode_kernel, join_kernel
+from flashgpt.kernels.flash.portable.forward import forward_kernel
+from flashgpt.kernels.flash.portable.rowwise import compute_delta
+from flashgpt.kernels.flash.schedule import schedule_tiles
+from flashgpt.kernels.flash.scores import rules_of
+from flashgpt.kernels.flash.tiles import PortableChoice, PortableTiles, portable_tiles
+from flashgpt.kernels.problem import Problem
+
+
+def is_decoding(problem: Problem) -> bool:
+    return problem.q.shape[2] <= MAX_QUERIES.value and not problem.packed
+
+
+def choose_tiles(problem: Problem, platform: Platform) -> PortableChoice:
+    q = problem.q
+    allow_tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    reads_matrix = problem.bias is not None or problem.mask is not None
+    return portable_tiles(platform, q.dtype, q.shape[3], problem.v.shape[3], reads_matrix, allow_tf32)
+
+
+def run(kernel: object, programs: int, tiles: PortableTiles, *arguments: object) -> None:
+    launch(kernel, programs, *arguments, tiles, num_warps=tiles.warps, num_stages=tiles.stages)
+
+
+def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
+    choice = choose_tiles(problem, platform)
+    tiles = choice.decode if is_decoding(problem) else choice.forward
+    schedule, programs = schedule_tiles(problem, tiles.rows, fill_tail=fill_tail)
+    rules = rules_of(problem)
+    arguments = (schedule, rules, view(problem.q), view(problem.k), view(problem.v), view(out), lse)
+    if not is_decoding(problem):
+        run(forward_kernel, programs, tiles, *arguments)
+        return
+
+    batch, heads, queries, _ = problem.q.shape
+    _, key_heads, keys, _ = problem.k.shape
+    programs = batch * key_heads * cdiv(queries * heads // key_heads, tiles.rows)
+    splits = min(2 * platform.processors // programs, keys // (2 * tiles.step))
+    if splits <= 1:
+        run(decode_kernel, programs, tiles, *arguments, None, 1)
+        return
+    count = lse.numel() * splits
+    parts = (lse.new_empty(count), lse.new_empty(count), lse.new_empty(count, tiles.value_dim))
+    run(decode_kernel, programs * splits, tiles, *arguments, parts, splits)
+    launch(join_kernel, lse.numel(), schedule, rules, parts, splits, view(out), lse, tiles.value_dim)
+
+
+def differentiate(
+    problem: Problem,
+    platform: Platform,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    gradients: tuple[Tensor, Tensor, Tensor],
+) -> Tensor:
+    """Fill in the gradients of `q`, `k` and `v`, and return delta."""
+    dq, dk, dv = gradients
+    choice = choose_tiles(problem, platform)
+    delta = compute_delta(out, dout, lse, dlse)
+    rules, saved = rules_of(problem), saved_of(problem, dout, lse, delta)
+    schedule, programs = schedule_tiles(problem, choice.queries.rows)
+    run(query_gradient_kernel, programs, choice.queries, schedule, rules, saved, view(dq))
+    schedule, programs = schedule_tiles(problem, choice.keys.rows, by_keys=True)
+    run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
+    return delta
+
+
+def bias_gradient(problem: Problem, platform: Platform, lse: Tensor, dout: Tensor, delta: Tensor) -> Tensor:
+    bias = problem.bias
+    assert bias is not None
+    tiles = choose_tiles(problem, platform).bias
+    if 1 in bias.shape[2:]:
+        # Too few blocks to fill a GPU: give each head its own, and add those up afterwards.
+        dbias = lse.new_empty(*problem.q.shape[:2], *bias.shape[2:])
+    else:
+        dbias = bias.new_empty(bias.shape)
+    programs = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.step)))
+    summed = tuple(size == 1 for size in dbias.shape)
+    schedule, _ = schedule_tiles(problem, tiles.rows)
+    saved = saved_of(problem, dout, lse, delta)
+    run(bias_gradient_kernel, programs, tiles, schedule, rules_of(problem), saved, view(dbias), summed)
+    return dbias.sum_to_size(bias.shape).to(bias.dtype)
+
+
+def saved_of(problem: Problem, dout: Tensor, lse: Tensor, delta: Tensor) -> Saved:
+    return Saved(view(problem.q), view(problem.k), view(problem.v), view(dout), lse, delta)

@@ -1,0 +1,131 @@
+"""The backward pass: one kernel for the queries' gradient and one for the keys' and values'.
+
+Both recompute the probabilities from the log-sum-exp. Each program owns what it writes, so nothing is added
+atomically and every run gives the same bits.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashgpt.kernels.flash.band import Band, band_of, hide_outside, position_at, walk_of
+from flashgpt.kernels.flash.launch import View
+from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows
+from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, count_tiles, find_tile, row_index, sizes_of
+from flashgpt.kernels.flash.scores import Rules, Site, drop, score, within
+from flashgpt.kernels.flash.softmax import load_statistics, logit_gradients, probabilities, scale_key_gradients
+
+
+class Saved(NamedTuple):
+    """What the backward kernels read."""
+
+    q: View
+    k: View
+    v: View
+    dout: View
+    lse: Any
+    delta: Any
+
+
+@triton.jit
+def load_queries(
+    rules: Rules, saved: Saved, sizes: Sizes, tile: Tile, head: tl.tensor, rows: tl.tensor, TILES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    q = load_rows(saved.q, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.dim)
+    dout = load_rows(saved.dout, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.value_dim)
+    index = row_index(sizes, tile, head, rows)
+    offset, delta = load_statistics(rules, saved.lse, saved.delta, index, within(rows, tile.q_length))
+    return q, dout, offset, delta
+
+
+@triton.jit
+def load_keys(
+    saved: Saved, tile: Tile, key_head: tl.tensor, rows: tl.tensor, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    k = load_rows(saved.k, tile.batch, key_head, tile.k_start, tile.k_length, rows, TILES.dim)
+    return k, load_rows(saved.v, tile.batch, key_head, tile.k_start, tile.k_length, rows, TILES.value_dim)
+
+
+@triton.jit
+def query_step(
+    rules: Rules,
+    saved: Saved,
+    sizes: Sizes,
+    tile: Tile,
+    band: Band,
+    rows: tl.tensor,
+    queries: tl.tuple,
+    position: tl.tensor,
+    TILES: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a tile of queries and the keys from `position`: the logits' gradient, its damping, and those keys."""
+    q, dout, offset, delta = queries
+    offsets = tl.arange(0, TILES.step)
+    site = Site(sizes, tile, tile.head, rows[:, None], (position + offsets)[None, :])
+    k, v = load_keys(saved, tile, tile.head // sizes.group, position + offsets, TILES)
+    scores, damping = score(rules, site, multiply(q, k.T, None, TILES), False)
+    if EDGE:
+        scores = hide_outside(band, scores, rows, position, offsets, rules.has_left is not None)
+    p = probabilities(rules, scores, offset[:, None])
+    return logit_gradients(rules, site, p, multiply(dout, v.T, None, TILES), delta[:, None]), damping, k
+
+
+@triton.jit
+def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out: View, TILES: tl.constexpr) -> None:
+    rules, saved = rules, saved  # see `View`
+    sizes = sizes_of(schedule)
+    _, heads, blocks = count_tiles(schedule, sizes, TILES.rows, False)
+    if tl.program_id(0) >= heads * blocks:
+        return
+    tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, False)
+    band = band_of(sizes, tile, False)
+    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
+    rows = tile.first + tl.arange(0, TILES.rows)
+    queries = load_queries(rules, saved, sizes, tile, tile.head, rows, TILES)
+
+    dq = tl.full([TILES.rows, TILES.dim], 0.0, tl.float32)
+    for INNER in tl.static_range(2):
+        for step in range(walk.edges if INNER else 0, walk.steps if INNER else walk.edges):
+            position = position_at(walk, step, TILES.step)
+            ds, damping, k = query_step(rules, saved, sizes, tile, band, rows, queries, position, TILES, not INNER)
+            dq = multiply(ds * damping, k, dq, TILES)
+    store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows, dq * rules.scale)
+
+
+@triton.jit
+def key_gradient_kernel(
+    schedule: Schedule, rules: Rules, saved: Saved, dk_out: View, dv_out: View, TILES: tl.constexpr
+) -> None:
+    """Works on transposed scores, keys by queries, so that they feed the next products as they are."""
+    rules, saved = rules, saved  # see `View`
+    sizes = sizes_of(schedule)
+    _, heads, blocks = count_tiles(schedule, sizes, TILES.rows, True)
+    if tl.program_id(0) >= heads * blocks:
+        return
+    tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, True)
+    band = band_of(sizes, tile, True)
+    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
+    rows, offsets = tile.first + tl.arange(0, TILES.rows), tl.arange(0, TILES.step)
+    k, v = load_keys(saved, tile, tile.head, rows, TILES)
+
+    dk = tl.full([TILES.rows, TILES.dim], 0.0, tl.float32)
+    dv = tl.full([TILES.rows, TILES.value_dim], 0.0, tl.float32)
+    for member in range(sizes.group):
+        head = tile.head * sizes.group + member
+        for INNER in tl.static_range(2):
+            for step in range(walk.edges if INNER else 0, walk.steps if INNER else walk.edges):
+                position = position_at(walk, step, TILES.step)
+                site = Site(sizes, tile, head, (position + offsets)[None, :], rows[:, None])
+                q, dout, offset, delta = load_queries(rules, saved, sizes, tile, head, position + offsets, TILES)
+                scores, damping = score(rules, site, multiply(k, q.T, None, TILES), False)
+                if not INNER:
+                    scores = hide_outside(band, scores, rows, position, offsets, True)
+                p = probabilities(rules, scores, offset[None, :])
+                ds = logit_gradients(rules, site, p, multiply(v, dout.T, None, TILES), delta[None, :])
+                dv = multiply(drop(rules, site, p), dout, dv, TILES)
+                dk = multiply(ds * damping, q, dk, TILES)
+    dk, dv = scale_key_gradients(rules, dk, dv)
+    store_rows(dk_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows, dk)
+    store_rows(dv_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows, dv)

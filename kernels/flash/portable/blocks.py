@@ -1,0 +1,64 @@
+"""Loading, multiplying and storing blocks of strided tensors."""
+
+import triton
+import triton.language as tl
+
+from flashgpt.kernels.flash import platform
+from flashgpt.kernels.flash.launch import View
+from flashgpt.kernels.flash.scores import within
+
+INTERPRETED = tl.constexpr(platform.INTERPRETED)
+
+
+@triton.jit
+def address(
+    x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to whole rows, padded to WIDTH, and which columns exist. `head` may differ from row to row."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    offsets = batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride + rows.to(tl.int64) * x.row_stride
+    return x.pointer + offsets[:, None] + columns.to(tl.int64) * x.column_stride, columns < x.columns
+
+
+@triton.jit
+def load_rows(
+    x: View,
+    batch: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Rows of the sequence that has `length` rows from `start`; zeros for what lies outside it."""
+    pointers, exists = address(x, batch, head, start + rows, WIDTH)
+    return tl.load(pointers, within(rows, length)[:, None] & exists, 0.0)
+
+
+@triton.jit
+def store_rows(
+    x: View, batch: tl.tensor, head: tl.tensor, start: tl.tensor, length: tl.tensor, rows: tl.tensor, values: tl.tensor
+) -> None:
+    pointers, exists = address(x, batch, head, start + rows, values.shape[1])
+    tl.store(pointers, narrow(values, x.pointer.dtype.element_ty), (rows < length)[:, None] & exists)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest DTYPE."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """accumulator + a @ b, with `a` rounded to the type of `b`."""
+    if a.dtype != b.dtype:
+        a = narrow(a, b.dtype)
+    if INTERPRETED:  # it would multiply bf16 as if the bits were integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator, input_precision=TILES.precision)

@@ -1,0 +1,146 @@
+"""Which tile each program works on.
+
+A tile is a run of queries, or of keys, of one head of one sequence. Its program owns those rows of the result and
+walks along the other axis. Tiles are handed out longest first, a few heads at a time so that their data stays in L2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from flashgpt.kernels.flash.launch import cdiv, disguise
+from flashgpt.kernels.flash.plan import SPAN_FIELDS, plan
+from flashgpt.kernels.problem import Problem
+
+L2_BUDGET = 16 << 20
+
+
+class Sizes(NamedTuple):
+    sequences: Any
+    heads: Any
+    group: Any  # query heads that share a key head
+    queries: Any  # in the tensor, which holds all sequences when they are packed
+    keys: Any
+    aligned_end: Any  # the key at which the queries end: `keys` when aligned bottom right, else `queries`
+    left: Any
+    right: Any
+    section: Any  # heads that are in flight together
+
+
+class Schedule(NamedTuple):
+    sizes: Sizes  # disguised: read them through `sizes_of`
+    spans: Any  # from `plan`, if sequences differ in their extent
+    tiles: Any  # from `plan`, if they are packed
+    queue: Any  # tiles taken so far, for programs that fetch their own; then the length of `tiles`
+
+
+class Tile(NamedTuple):
+    sequence: Any  # one past the last for packed tokens that belong to none
+    batch: Any
+    head: Any  # a query head in a tile of queries, a key head in a tile of keys
+    first: Any  # its first row, counted from the start of the sequence
+    q_start: Any
+    q_length: Any
+    k_start: Any
+    k_length: Any
+    shift: Any  # query i stands at key i + shift
+
+
+def schedule_tiles(
+    problem: Problem, rows: int, *, by_keys: bool = False, fill_tail: bool = True, queued: bool = False
+) -> tuple[Schedule, int]:
+    """Cut the queries or the keys into tiles of `rows`. Also returns an upper bound on their number.
+
+    With `fill_tail`, packed tokens after the last sequence get tiles too, in which nothing is visible.
+    """
+    batch, heads, queries, dim = problem.q.shape
+    _, key_heads, keys, value_dim = problem.v.shape
+    group = heads // key_heads
+    row_bytes = (dim + value_dim) * problem.q.element_size()
+    if by_keys:
+        own_heads, own_length, walked_bytes = key_heads, keys, 2 * group * queries * row_bytes
+    else:
+        own_heads, own_length, walked_bytes = heads, queries, keys * row_bytes // group
+    section = min(max(1, L2_BUDGET // max(1, walked_bytes)), batch * own_heads)
+    unlimited = queries + keys
+    sizes = Sizes(
+        disguise(problem.sequences),
+        disguise(heads),
+        disguise(group),
+        disguise(queries),
+        disguise(keys),
+        disguise(keys if problem.bottom_right else queries),
+        disguise(unlimited if problem.left is None else min(problem.left, unlimited)),
+        disguise(unlimited if problem.right is None else min(problem.right, unlimited)),
+        disguise(section),
+    )
+    blocks = cdiv(own_length, rows)
+    if problem.packed:
+        blocks += problem.sequences
+    if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
+        spans, tiles, queue = plan(problem, rows, blocks, by_keys, fill_tail)
+    else:
+        spans = tiles = None
+        queue = torch.zeros(1, dtype=torch.int32, device=problem.q.device) if queued else None
+    return Schedule(sizes, spans, tiles, queue), batch * own_heads * blocks
+
+
+@triton.jit
+def sizes_of(schedule: Schedule) -> Sizes:
+    return Sizes(*[(size >> 1) - 1 for size in schedule.sizes])
+
+
+@triton.jit
+def count_tiles(
+    schedule: Schedule, sizes: Sizes, ROWS: tl.constexpr, BY_KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Heads in a batch row, heads in all, and tiles to a head."""
+    heads = sizes.heads // sizes.group if BY_KEYS else sizes.heads
+    if schedule.tiles is None:
+        all_heads = sizes.sequences * heads
+        blocks = ((sizes.keys if BY_KEYS else sizes.queries) + (ROWS - 1)) // ROWS
+    else:
+        all_heads = heads
+        blocks = tl.load(schedule.queue + 1)
+    return heads, all_heads, blocks
+
+
+@triton.jit
+def find_tile(schedule: Schedule, sizes: Sizes, index: tl.tensor, ROWS: tl.constexpr, BY_KEYS: tl.constexpr) -> Tile:
+    """The `index`-th tile to be worked on."""
+    heads, all_heads, blocks = count_tiles(schedule, sizes, ROWS, BY_KEYS)
+    # Counted from the end, so that the last section is a full one and hides its longest tiles.
+    from_end = all_heads * blocks - 1 - index
+    first_head = from_end // (sizes.section * blocks) * sizes.section
+    in_section = from_end - first_head * blocks
+    section = tl.minimum(sizes.section, all_heads - first_head)
+    rank = blocks - 1 - in_section // section
+    head = first_head + in_section % section
+    if schedule.tiles is None:
+        sequence = head // heads
+        head = head % heads
+        block = rank if BY_KEYS else blocks - 1 - rank  # under a causal mask, early keys and late queries see most
+    else:
+        sequence = tl.load(schedule.tiles + 2 * rank)
+        block = tl.load(schedule.tiles + 2 * rank + 1)
+    return tile_at(schedule, sizes, sequence, head, block * ROWS)
+
+
+@triton.jit
+def tile_at(schedule: Schedule, sizes: Sizes, sequence: tl.tensor, head: tl.tensor, first: tl.tensor) -> Tile:
+    zero = sequence * 0
+    if schedule.spans is None:
+        span = (zero, sizes.queries, zero, sizes.keys, sizes.aligned_end - sizes.queries)
+    else:
+        row = schedule.spans + sequence * SPAN_FIELDS
+        span = (tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
+    batch = sequence if schedule.tiles is None else zero
+    return Tile(sequence, batch, head, first, *span)
+
+
+@triton.jit
+def row_index(sizes: Sizes, tile: Tile, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    """Where queries stand in a contiguous (batch, heads, queries) tensor, such as the log-sum-exp."""
+    return (tile.batch * sizes.heads + head).to(tl.int64) * sizes.queries + tile.q_start + queries

@@ -1,0 +1,144 @@
+"""From products of queries and keys to scores: scale, softcap, bias, ALiBi and mask. Also the dropout mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashgpt.kernels.flash.launch import View, broadcast_view
+from flashgpt.kernels.flash.schedule import Sizes, Tile
+from flashgpt.kernels.problem import Problem
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Dropout(NamedTuple):
+    seed: Any
+    threshold: Any
+    gain: Any
+
+
+class Rules(NamedTuple):
+    """The options that act on scores. One that is None compiles to nothing.
+
+    A logit is `unit` times a score. The last positive factor is left to `unit`, which the exponential takes for free.
+    """
+
+    scale: Any
+    inside_tanh: Any
+    before_bias: Any
+    unit: Any
+    bias: View | None
+    mask: View | None
+    slopes: Any
+    slope_stride: Any
+    sinks: Any
+    dropout: Dropout | None
+    has_left: int | None  # set if the window ends on the left
+
+
+class Site(NamedTuple):
+    """Where a block of scores stands. `head`, `queries` and `keys` broadcast against the block, either way round."""
+
+    sizes: Sizes
+    tile: Tile
+    head: Any
+    queries: Any
+    keys: Any
+
+
+def rules_of(problem: Problem) -> Rules:
+    bias, mask, slopes, softcap = problem.bias, problem.mask, problem.alibi_slopes, problem.softcap
+    factor = problem.scale if softcap is None else softcap
+    deferred = bias is None and slopes is None and 1e-30 < factor < 1e30
+    dropout = None
+    if problem.dropout:
+        threshold = min(int(problem.dropout * 2**32), 2**32 - 1) - 2**31
+        dropout = Dropout(problem.seed, threshold, 1 / (1 - problem.dropout))
+    return Rules(
+        problem.scale,
+        None if softcap is None else problem.scale / softcap,
+        None if deferred else factor,
+        factor if deferred else 1.0,
+        None if bias is None else broadcast_view(bias),
+        None if mask is None else broadcast_view(mask),
+        slopes,
+        None if slopes is None else slopes.shape[1] * (slopes.shape[0] > 1),
+        problem.sinks,
+        dropout,
+        None if problem.left is None else 1,
+    )
+
+
+@triton.jit
+def score(rules: Rules, site: Site, products: tl.tensor, ROUGH_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the factor by which the softcap shrinks their gradient."""
+    scores = products
+    damping = 1.0
+    if rules.inside_tanh is not None:
+        scores = tanh(scores * rules.inside_tanh, ROUGH_TANH)
+        damping = 1.0 - scores * scores
+    if rules.before_bias is not None:
+        scores *= rules.before_bias
+    if rules.bias is not None:
+        scores += gather(rules.bias, site).to(tl.float32)
+    if rules.slopes is not None:
+        sequence = tl.minimum(site.tile.sequence, site.sizes.sequences - 1)
+        slope = tl.load(rules.slopes + sequence * rules.slope_stride + site.head).to(tl.float32)
+        scores -= slope * tl.abs((site.queries + site.tile.shift).to(tl.float32) - site.keys.to(tl.float32))
+    if rules.mask is not None:
+        scores = tl.where(gather(rules.mask, site), scores, -float("inf"))
+    return scores, damping
+
+
+@triton.jit
+def gather(matrix: View, site: Site) -> tl.tensor:
+    tile = site.tile
+    pointer = (
+        matrix.pointer + tile.batch.to(tl.int64) * matrix.batch_stride + site.head.to(tl.int64) * matrix.head_stride
+    )
+    rows = (tile.q_start + site.queries).to(tl.int64) * matrix.row_stride
+    columns = (tile.k_start + site.keys).to(tl.int64) * matrix.column_stride
+    inside = within(site.queries, tile.q_length) & within(site.keys, tile.k_length)
+    return tl.load(pointer + rows + columns, inside, 0)
+
+
+@triton.jit
+def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """0 <= index < length, in one comparison."""
+    return index.to(tl.uint32, bitcast=True) < length.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def tanh(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    if ROUGH:  # one instruction, good to 2^-11: no worse than rounding the score to 16 bits
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Near zero the closed form cancels, so the Taylor series takes over.
+        y = x * x
+        series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 + y * (-1382 / 155925)))))
+        return tl.where(y < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def scramble(x: tl.tensor) -> tl.tensor:
+    x *= 0x2C1B3C6D
+    x ^= (x >> 15) & 0x1FFFF
+    x *= 0x297A2D39
+    return x ^ ((x >> 15) & 0x1FFFF)
+
+
+@triton.jit
+def survives(dropout: Dropout, site: Site) -> tl.tensor:
+    """The dropout mask: a hash of the query times a hash of the key, which costs one multiplication a score."""
+    tile = site.tile
+    stream = scramble(tl.load(dropout.seed) + tile.batch * site.sizes.heads + site.head)
+    query_hash = scramble(stream + tile.q_start + site.queries) | 1
+    key_hash = scramble((stream ^ tl.load(dropout.seed + 1)) + tile.k_start + site.keys) | 1
+    return query_hash * key_hash >= dropout.threshold
+
+
+@triton.jit
+def drop(rules: Rules, site: Site, x: tl.tensor) -> tl.tensor:
+    """Zero what dropout drops. The gain that makes up for it is applied once, to the result."""
+    return x if rules.dropout is None else tl.where(survives(rules.dropout, site), x, 0.0)
