@@ -1,6 +1,7 @@
 """The `flashgpt` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import cast
@@ -21,6 +22,8 @@ EXIT_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot encode
     argv = sys.argv[1:] if argv is None else argv
     command = _command_parser().parse_args(argv[:1]).command
     try:

@@ -24,14 +24,14 @@ def overlay(histories: dict[str, History], folder: Path) -> tuple[Page, dict[str
     with picture(path, 11, 4) as figure:
         loss_axes, gap_axes = figure.subplots(1, 2)
         for (name, history), color in zip(histories.items(), cycle(PALETTE), strict=False):
-            history.draw(loss_axes, _label(name), color)
+            history.draw(loss_axes, color, _label(name))
             distances = gaps(history.losses, first.losses)
             if history is not first:
                 plot_gaps(gap_axes, distances, color, _label(name))
             val_loss = f"{history.val_losses[max(history.val_losses)]:.4f}" if history.val_losses else ""
             spread = ["", ""] if history is first else [f"{statistics.fmean(distances):.1e}", f"{max(distances):.1e}"]
             rows.append([name, str(len(history.losses)), f"{history.losses[-1]:.4f}", val_loss, *spread])
-        loss_axes.set_title("Training loss (lines) and validation loss (dots)")
+        loss_axes.set_title("Training loss, and validation loss as dots")
         loss_axes.legend()
         finish_gaps(gap_axes, "the first run")
 

@@ -85,7 +85,7 @@ def _draw_losses(folder: Path, title: str, run: wandb.Run) -> None:
     path = folder / "loss.png"
     with picture(path, 8, 4.5) as figure:
         axes = figure.subplots()
-        History.read(folder).draw(axes, "training loss; dots are validation", BLUE)
+        History.read(folder).draw(axes, BLUE, "training", "validation")
         axes.set_title(title)
         axes.legend()
     run.summary["loss_curve"] = wandb.Image(str(path))

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from flashgpt.errors import UserError
 from flashgpt.outputs import METRICS_FILE
-from flashgpt.plotting import INK, plot_by_step
+from flashgpt.plotting import plot_by_step
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class History:
             raise UserError(f"'{path}' records no steps")
         return cls(losses, val_losses)
 
-    def draw(self, axes: Axes, label: str, color: str) -> None:
-        plot_by_step(axes, self.losses, color=color, linewidth=1.2, label=label)
+    def draw(self, axes: Axes, color: str, label: str, val_label: str | None = None) -> None:
+        plot_by_step(axes, self.losses, color=color, linewidth=1, alpha=0.55, label=label)
         steps, losses = list(self.val_losses), list(self.val_losses.values())
-        axes.plot(steps, losses, "o", color=color, markeredgecolor=INK, zorder=3)
+        axes.plot(steps, losses, "o-", color=color, linewidth=2, label=val_label, zorder=3)
         axes.set_ylabel("loss, nats a token")

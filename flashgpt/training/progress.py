@@ -24,7 +24,7 @@ def show_progress(
             status = _status(record, steps, tokens_per_step)
             bar.update(task, completed=record.step, description=status)
             if record.val_loss is not None:
-                console.print(f"{status}  val loss {record.val_loss:.4f}")
+                console.print(f"{status}  val {record.val_loss:.4f}")
             elif not console.is_terminal and (record.step == 1 or record.step % plain_every == 0):
                 console.print(status)
             yield record
