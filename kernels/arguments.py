@@ -112,7 +112,7 @@ def build_problem(
 def check_indices(problem: Problem, *, wait: bool, gaps: bool = False) -> None:
     """Check the values in the index tensors, as `check_values` does. With `gaps`, sequences may start anywhere."""
     keys: Tensor | int = problem.max_keys
-    if problem.packed:
+    if problem.q_starts is not None:  # not `packed`: older compilers cannot trace the property of a named tuple
         q_starts, q_ends, k_starts, k_ends = spans_of(problem)
         for side, starts, ends, total, longest in (
             ("q", q_starts, q_ends, problem.q.shape[2], problem.max_queries),

@@ -15,7 +15,7 @@ def define_operator(
     allocate: Callable[..., Any],
     *,
     operands: int,
-    save: Callable[..., None] | None = None,
+    save: Callable[..., None] = lambda ctx, inputs, output: None,
     backward: Callable[..., Any] | None = None,
     writes: Sequence[str] = (),
 ) -> Callable[..., Any]:
@@ -31,23 +31,49 @@ def define_operator(
             f"flashgpt::{name} cannot be differentiated; for second derivatives, use attention's backend 'naive'"
         )
 
-    def eager_forward(ctx: Any, *inputs: Any) -> Any:
+    def compute_and_save(ctx: Any, *inputs: Any) -> Any:
         output = compute(*inputs)
-        if save is not None:
-            save(ctx, inputs, output)
+        save(ctx, inputs, output)
         return output
 
+    def one_at_a_time(info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Any, Any]:
+        return _map_over(registered, info.batch_size, axes, inputs)
+
+    backward = backward or refuse
     registered = torch.library.custom_op(f"flashgpt::{name}", compute, mutates_args=writes, schema=schema)
     registered.register_fake(allocate)
     if not writes:
-        registered.register_autograd(backward or refuse, setup_context=save)
-    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(backward or refuse)}
-    eager: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        registered.register_autograd(backward, setup_context=save)
+        registered.register_vmap(one_at_a_time)
+    eager = _function(name, forward=compute_and_save, backward=backward)
+    # `torch.func` takes only this form of Function, which is the slower one, and not an operator's own autograd.
+    transformable = _function(name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward)
 
     def call(*inputs: Any) -> Any:
         tensors = inputs[:operands]
-        if not is_plain_eager(*tensors):
-            return registered(*inputs)
-        return eager.apply(*inputs) if needs_autograd(*tensors) else compute(*inputs)
+        if is_plain_eager(*tensors):
+            return eager.apply(*inputs) if needs_autograd(*tensors) else compute(*inputs)
+        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+            return transformable.apply(*inputs)
+        return registered(*inputs)
 
     return call
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+
+
+def _map_over(
+    function: Callable[..., Any], count: int, axes: Sequence[int | None], inputs: Sequence[Any]
+) -> tuple[Any, Any]:
+    """A rule for `torch.vmap`: the stacked results of a loop, and the axis along which each is stacked."""
+    columns = [
+        [x] * count if axis is None else x.movedim(axis, 0).contiguous() for x, axis in zip(inputs, axes, strict=True)
+    ]
+    results = [function(*row) for row in zip(*columns, strict=True)]
+    if isinstance(results[0], torch.Tensor):
+        return torch.stack(results), 0
+    stacked = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*results, strict=True))
+    return stacked, tuple(None if x is None else 0 for x in stacked)

@@ -14,11 +14,12 @@ from flashgpt.kernels.runtime import require_triton
 
 
 def forward(backend: str, problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    # With no pairs there is nothing to launch, and `tiled` fills in what a query without keys gets.
     module = implementation(backend, problem)
+    if not _has_no_pairs(problem):
+        return module.forward(problem, out)
     if problem.q.numel() == 0:
         return problem.empty_output() if out is None else out, problem.empty_lse()
-    return (tiled if _has_no_pairs(problem) else module).forward(problem, out)
+    return tiled.forward(problem, out)  # there is no tile to compute: this fills in what a query without keys gets
 
 
 def backward(

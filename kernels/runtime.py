@@ -47,19 +47,18 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
 
 def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast the operands of a matrix product as autocast would."""
-    if not torch._C._is_any_autocast_enabled() or tensors[0].is_meta:
+    if not _is_under_autocast(tensors[0]):
         return tensors
-    device = tensors[0].device.type
-    if not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    if x.is_meta or not torch._C._is_any_autocast_enabled():
-        return contextlib.nullcontext()
-    return torch.autocast(x.device.type, enabled=False)
+    return torch.autocast(x.device.type, enabled=False) if _is_under_autocast(x) else contextlib.nullcontext()
+
+
+def _is_under_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def require_triton(x: Tensor) -> None:

@@ -10,5 +10,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Test processes share the GPU, and PyTorch would keep the gigabytes that a few tests need."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -23,7 +23,9 @@ def online_softmax_step(
     (..., queries), with or without a last axis of 1, and `acc` is (..., queries, dim). Start from `(-inf, 0, 0)`.
     After the last block, the output is `acc / l` and the log-sum-exp is `m + log(l)`.
     """
-    block, values, state = _to_tensor(scores), _to_tensor(v_block), [_to_tensor(x) for x in (m, l, acc)]
+    block: Tensor = _to_tensor(scores)
+    values: Tensor = _to_tensor(v_block)
+    state: list[Tensor | float] = [_to_tensor(x) for x in (m, l, acc)]
     check_tensor("scores", block, FLOATS)
     check_tensor("v_block", values, FLOATS, block.device)
     if block.ndim < 1 or values.ndim < 2 or block.shape[-1] != values.shape[-2]:

@@ -43,6 +43,10 @@ class Batch:
     shift_bounds: tuple[int, int]
     alibi_slopes: Tensor | None
 
+    @property
+    def packed(self) -> bool:
+        return self.queries.index is not None
+
     def operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.queries.take(self.problem.q), self.keys.take(self.problem.k), self.keys.take(self.problem.v)
         return q.to(dtype), k.to(dtype), v.to(dtype)
@@ -50,7 +54,7 @@ class Batch:
 
 def split(problem: Problem, gaps: bool = False) -> list[Batch]:
     check_indices(problem, wait=False, gaps=gaps)
-    if problem.packed:
+    if problem.q_starts is not None:
         return [_packed_batch(problem, *group) for group in _similar_lengths(problem)]
     queries, keys = problem.max_queries, problem.max_keys
     key_starts, key_ends = (x if x is None else x[:, None] for x in (problem.kv_starts, problem.kv_lengths))
@@ -81,7 +85,7 @@ def _similar_lengths(problem: Problem) -> list[tuple[Tensor, int, int]]:
     q_starts, q_ends, k_starts, k_ends = spans_of(problem)
     q_lengths, k_lengths = q_ends - q_starts, k_ends - k_starts
     sizes, order = torch.maximum(q_lengths, k_lengths).sort(descending=True, stable=True)
-    if problem.sequences == 0:
+    if len(order) == 0:
         return [(order, 0, 0)]
     if is_free_to_read(sizes):
         octaves = torch.frexp(sizes.double()).exponent
@@ -92,9 +96,9 @@ def _similar_lengths(problem: Problem) -> list[tuple[Tensor, int, int]]:
     tokens = problem.q.shape[2] + (0 if q_ends is k_ends else problem.k.shape[2])
     bounded = []
     first = 0
-    while first < problem.sequences:
+    while first < len(order):
         size = min(tokens // (first + 1), max(problem.max_queries, problem.max_keys))
-        end = max(first + 1, 2 * first, tokens // size) if size > 0 else problem.sequences
+        end = max(first + 1, 2 * first, tokens // size) if size > 0 else len(order)
         check_values(sizes[first] <= size, "sequences must not overlap", wait=False)
         bounded.append((order[first:end], min(size, problem.max_queries), min(size, problem.max_keys)))
         first = end

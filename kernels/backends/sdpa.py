@@ -68,7 +68,9 @@ def _needs_no_mask(batch: Batch) -> bool:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """PyTorch's GPU kernels assume rows that start on 16-byte boundaries."""
-    if x.is_cuda and is_plain_eager(x) and (x.data_ptr() % 16 or any(stride % 8 for stride in x.stride()[:3])):
-        return x.clone(memory_format=torch.contiguous_format)
-    return x
+    """PyTorch's GPU kernels assume dense, distinct rows that start on 16-byte boundaries."""
+    if not x.is_cuda or not is_plain_eager(x):
+        return x
+    *outer, inner = x.stride()
+    suits = inner == 1 and x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer)
+    return x if suits else x.clone(memory_format=torch.contiguous_format)

@@ -62,13 +62,13 @@ class Tile:
     def accumulate(self, total: Tensor, part: Tensor) -> None:
         """Add this tile's `part` to `total`, which is shaped like the bias. Invisible pairs must hold zero."""
         summed = part.sum_to_size(self._part_of(total).shape)
-        if self.batch.problem.packed:
+        if self.batch.packed:
             total.index_put_(self._packed_index(total), summed, accumulate=True)
         else:
             self._part_of(total).add_(summed)
 
     def _part_of(self, pairs: Tensor) -> Tensor:
-        if self.batch.problem.packed:
+        if self.batch.packed:
             return pairs[self._packed_index(pairs)]
         rows = slice(None) if pairs.shape[2] == 1 else self.rows
         columns = slice(None) if pairs.shape[3] == 1 else self.columns

@@ -15,7 +15,7 @@ from flashgpt.kernels.backends.tile import Tile
 from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
 from flashgpt.kernels.runtime import is_free_to_read, without_autocast
 
-_CPU_BLOCK_SIZE = 256  # a few heads' tiles stay in the cache
+_CPU_BLOCK_SIZE = 256  # as quick as 128 and quicker than 512, at 8 heads of dim 64
 _GPU_BLOCK_SIZE = 512  # enough work to hide the cost of launching it
 
 

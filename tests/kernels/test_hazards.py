@@ -57,8 +57,8 @@ def test_more_sequences_than_a_grid_axis_holds(backend, layout, length):
         results = both_passes(attention, q, k, v, dout=dout, causal=True, backend=backend, **options)
         return [x.reshape(count, length, -1) for x in results]
 
-    length = pick(length // 8, length)
-    inputs = [randn(80_000, length, pick(2, 64), dtype=BF16) for _ in range(4)]
+    length, dim = (length, 64) if backend == "triton" else (length - 14, 2)
+    inputs = [randn(80_000, length, dim, dtype=BF16) for _ in range(4)]
     halves = zip(run(*(x[:40_000] for x in inputs)), run(*(x[40_000:] for x in inputs)), strict=True)
     for name, whole, parts in zip(("out", "dq", "dk", "dv"), run(*inputs), halves, strict=True):
         assert_accurate(name, whole, torch.cat(parts).float())

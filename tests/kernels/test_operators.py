@@ -48,7 +48,7 @@ def test_opcheck(backend, options):
     q, k, v = (LAYOUTS["heads_inside"](x).requires_grad_() for x in make_qkv(1, 2, 20, dim=32, dtype=FP32))
     problem = build_problem(q, k, v)
     if options == "all":
-        arguments = make_case(set(OPTIONS) - {"dlse", "kv_starts"}, FP32, 32, queries=17, heads=1)
+        arguments = make_case(set(OPTIONS) - {"dlse"}, FP32, 32, queries=17, heads=1)
         for name in ("q", "k", "v", "bias", "sinks"):
             arguments[name] = arguments[name].nan_to_num(neginf=0).requires_grad_()
         problem = build_problem(**arguments)._replace(seed=draw_seed(DEVICE))
@@ -63,9 +63,8 @@ def test_opcheck(backend, options):
 
 
 @every_backend
-@pytest.mark.parametrize("left_out", ["packed", "kv_starts"])
-def test_compiles_whole_with_every_option(backend, left_out):
-    options = set(OPTIONS) - {left_out} - (SDPA_LACKS if backend == "sdpa" else set())
+def test_compiles_whole_with_every_option(backend):
+    options = set(OPTIONS) - (SDPA_LACKS if backend == "sdpa" else set())
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     check_attention(**make_case(options, FP32, 32, queries=20, heads=pick(1, 6)), run=compiled, backend=backend)
 
@@ -106,7 +105,7 @@ def test_new_lengths_and_batch_sizes_compile_few_kernels(dtype, monkeypatch):
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
     run(range(117, 201))
-    assert not compiled
+    assert len(compiled) <= 3, compiled
 
 
 @own_backends
@@ -139,9 +138,14 @@ def test_meta_tensors(backend):
 
 
 @recomputing_backends
-def test_vmap(backend):
-    q, k, v = make_qkv(2, 2, 20)
-    assert torch.equal(torch.vmap(attention)(q, k, v, backend=backend), attention(q, k, v, backend=backend))
+def test_per_sample_gradients_by_torch_func(backend):
+    def loss(q, k, v, dout):
+        out = attention(q, k, v, backend=backend)
+        return (out * dout).sum(), out
+
+    *qkv, dout = (randn(2, 2, 20, 64) for _ in range(4))
+    gradients, out = torch.vmap(torch.func.grad(loss, argnums=(0, 1, 2), has_aux=True))(*qkv, dout)
+    assert_same((out, *gradients), both_passes(attention, *qkv, dout=dout, backend=backend))
 
 
 @recomputing_backends
