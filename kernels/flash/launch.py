@@ -1,8 +1,11 @@
 """How kernels are started and how tensors and sizes reach them."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from flashgpt.kernels.flash.platform import INTERPRETED
@@ -21,6 +24,17 @@ class View(NamedTuple):
     row_stride: Any
     column_stride: Any
     columns: Any
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Stands in for a tensor where there is only an address."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def view(x: Tensor) -> View:
@@ -46,10 +60,26 @@ def cdiv(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535."""
+def padded(dim: int, least: int = 16) -> int:
+    """Blocks are powers of two."""
+    return max(least, 1 << (dim - 1).bit_length())
+
+
+_compiled: dict[Hashable, Any] = {}
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, variant: Hashable = None, **options: Any) -> None:
+    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535.
+
+    Triton takes longer to work out which binary the arguments need than a short kernel takes to run. A caller that
+    knows can skip that with `variant`, which must differ whenever the binary or the device does.
+    """
     if INTERPRETED:
         with np.errstate(all="ignore"):  # infinities stand for hidden scores
             kernel[(programs,)](*arguments, **options)
+    elif (binary := _compiled.get(variant)) is not None:
+        binary[(programs, 1, 1)](*arguments)
     else:
-        kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+        binary = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+        if variant is not None:
+            _compiled[variant] = binary

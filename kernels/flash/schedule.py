@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, disguise
+from flashgpt.kernels.flash.launch import Pointer, cdiv, disguise
 from flashgpt.kernels.flash.plan import SPAN_FIELDS, plan
 from flashgpt.kernels.problem import Problem
 
 L2_BUDGET = 16 << 20
+NO_QUEUE = Pointer(0, torch.int32)  # a null pointer needs no binary of its own, as None would
 
 
 class Sizes(NamedTuple):
@@ -79,11 +81,16 @@ def schedule_tiles(
     blocks = cdiv(own_length, rows)
     if problem.packed:
         blocks += problem.sequences
+    queue: Tensor | Pointer | None
     if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
         spans, tiles, queue = plan(problem, rows, blocks, by_keys, fill_tail)
+    elif not queued:
+        spans = tiles = queue = None
     else:
         spans = tiles = None
-        queue = torch.zeros(1, dtype=torch.int32, device=problem.q.device) if queued else None
+        # Tiles that are all alike, or sorted in one section, can be dealt out without a queue to clear.
+        uneven = (problem.left is None) != (problem.right is None) and section < batch * own_heads
+        queue = problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
     return Schedule(sizes, spans, tiles, queue), batch * own_heads * blocks
 
 

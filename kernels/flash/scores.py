@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from flashgpt.kernels.flash.band import Band, hide_outside
 from flashgpt.kernels.flash.launch import View, broadcast_view
 from flashgpt.kernels.flash.schedule import Sizes, Tile
 from flashgpt.kernels.problem import Problem
@@ -36,9 +37,23 @@ class Rules(NamedTuple):
     dropout: Dropout | None
     has_left: int | None  # set if the window ends on the left
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether scores are only scaled. Bias, softcap and ALiBi all set one of the two factors."""
+        return self.inside_tanh is self.before_bias is self.mask is self.sinks is self.dropout is None
+
+
+class Rows(NamedTuple):
+    """The rows that a program or a warpgroup owns, with all that says where they are."""
+
+    sizes: Sizes
+    tile: Tile
+    band: Band
+    index: Any  # of each row, from the start of the sequence
+
 
 class Site(NamedTuple):
-    """Where a block of scores stands. `head`, `queries` and `keys` broadcast against the block, either way round."""
+    """Where a block of scores stands in the tensors. The last three broadcast against the block, either way round."""
 
     sizes: Sizes
     tile: Tile
@@ -71,42 +86,66 @@ def rules_of(problem: Problem) -> Rules:
 
 
 @triton.jit
-def score(rules: Rules, site: Site, products: tl.tensor, ROUGH_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and the factor by which the softcap shrinks their gradient."""
+def score(
+    rules: Rules,
+    rows: Rows,
+    head: tl.tensor,
+    position: tl.tensor,
+    offsets: tl.tensor,
+    products: tl.tensor,
+    TILES: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, Site]:
+    """Scores of `rows` with the indices `position + offsets`, the softcap's share of their gradient, and their site."""
+    sizes, tile = rows.sizes, rows.tile
+    if TILES.by_keys:
+        queries = in_tensor(tile.q_start + position, offsets, sizes.queries, EDGE)[None, :]
+        keys = in_tensor(tile.k_start, rows.index, sizes.keys, True)[:, None]
+    else:
+        queries = in_tensor(tile.q_start, rows.index, sizes.queries, True)[:, None]
+        keys = in_tensor(tile.k_start + position, offsets, sizes.keys, EDGE)[None, :]
+    site = Site(sizes, tile, head, queries, keys)
+
     scores = products
     damping = 1.0
     if rules.inside_tanh is not None:
-        scores = tanh(scores * rules.inside_tanh, ROUGH_TANH)
+        scores = tanh(scores * rules.inside_tanh, TILES.rough_tanh)
         damping = 1.0 - scores * scores
     if rules.before_bias is not None:
         scores *= rules.before_bias
     if rules.bias is not None:
         scores += gather(rules.bias, site).to(tl.float32)
     if rules.slopes is not None:
-        sequence = tl.minimum(site.tile.sequence, site.sizes.sequences - 1)
-        slope = tl.load(rules.slopes + sequence * rules.slope_stride + site.head).to(tl.float32)
-        scores -= slope * tl.abs((site.queries + site.tile.shift).to(tl.float32) - site.keys.to(tl.float32))
+        slope = tl.load(rules.slopes + tl.minimum(tile.sequence, sizes.sequences - 1) * rules.slope_stride + head)
+        scores -= slope * distances(rows, position, offsets, TILES.by_keys)
     if rules.mask is not None:
         scores = tl.where(gather(rules.mask, site), scores, -float("inf"))
-    return scores, damping
+    if EDGE:
+        has_low: tl.constexpr = TILES.by_keys or rules.has_left is not None
+        scores = hide_outside(rows.band, scores, rows.index, position, offsets, has_low)
+    return scores, damping, site
+
+
+@triton.jit
+def in_tensor(start: tl.tensor, offsets: tl.tensor, size: tl.tensor, MAY_LEAVE: tl.constexpr) -> tl.tensor:
+    """Indices that are safe to read without a mask. Those that had to be moved belong to scores that are not used."""
+    if MAY_LEAVE:
+        return tl.minimum(tl.maximum(start + offsets, 0), size - 1).to(tl.int64)
+    else:
+        return start.to(tl.int64) + offsets.to(tl.int64)
 
 
 @triton.jit
 def gather(matrix: View, site: Site) -> tl.tensor:
-    tile = site.tile
-    pointer = (
-        matrix.pointer + tile.batch.to(tl.int64) * matrix.batch_stride + site.head.to(tl.int64) * matrix.head_stride
-    )
-    rows = (tile.q_start + site.queries).to(tl.int64) * matrix.row_stride
-    columns = (tile.k_start + site.keys).to(tl.int64) * matrix.column_stride
-    inside = within(site.queries, tile.q_length) & within(site.keys, tile.k_length)
-    return tl.load(pointer + rows + columns, inside, 0)
+    plane = site.tile.batch.to(tl.int64) * matrix.batch_stride + site.head.to(tl.int64) * matrix.head_stride
+    return tl.load(matrix.pointer + plane + site.queries * matrix.row_stride + site.keys * matrix.column_stride)
 
 
 @triton.jit
-def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """0 <= index < length, in one comparison."""
-    return index.to(tl.uint32, bitcast=True) < length.to(tl.uint32, bitcast=True)
+def distances(rows: Rows, position: tl.tensor, offsets: tl.tensor, BY_KEYS: tl.constexpr) -> tl.tensor:
+    """|p - j|. The large parts cancel as integers."""
+    own = rows.index - position + (-rows.tile.shift if BY_KEYS else rows.tile.shift)
+    return tl.abs(own.to(tl.float32)[:, None] - offsets.to(tl.float32)[None, :])
 
 
 @triton.jit
@@ -131,10 +170,9 @@ def scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def survives(dropout: Dropout, site: Site) -> tl.tensor:
     """The dropout mask: a hash of the query times a hash of the key, which costs one multiplication a score."""
-    tile = site.tile
-    stream = scramble(tl.load(dropout.seed) + tile.batch * site.sizes.heads + site.head)
-    query_hash = scramble(stream + tile.q_start + site.queries) | 1
-    key_hash = scramble((stream ^ tl.load(dropout.seed + 1)) + tile.k_start + site.keys) | 1
+    stream = scramble(tl.load(dropout.seed) + site.tile.batch * site.sizes.heads + site.head)
+    query_hash = scramble(stream + site.queries.to(tl.int32)) | 1
+    key_hash = scramble((stream ^ tl.load(dropout.seed + 1)) + site.keys.to(tl.int32)) | 1
     return query_hash * key_hash >= dropout.threshold
 
 

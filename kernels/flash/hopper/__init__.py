@@ -3,6 +3,8 @@
 One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -74,7 +76,7 @@ def differentiate(
 
 
 def run(
-    kernel: object,
+    kernel: Any,
     problem: Problem,
     platform: Platform,
     work: Workload,
@@ -82,8 +84,10 @@ def run(
     *arguments: object,
     fill_tail: bool = True,
 ) -> None:
-    schedule, count = schedule_tiles(
-        problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=work.uneven
-    )
+    schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=True)
+    rules, q = rules_of(problem), problem.q
+    variant = None
+    if rules.is_plain:
+        variant = (kernel.fn, tiles, work, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
     programs = min(count, platform.processors)
-    launch(kernel, programs, schedule, rules_of(problem), *arguments, tiles, maxnreg=tiles.launch_registers)
+    launch(kernel, programs, schedule, rules, *arguments, tiles, variant=variant, maxnreg=tiles.launch_registers)

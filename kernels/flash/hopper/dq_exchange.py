@@ -15,10 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from flashgpt.kernels.flash.band import position_at
 from flashgpt.kernels.flash.hopper.channel import release
-from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, barrier_arrive, barrier_wait, tma_add
+from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, barrier_arrive, barrier_wait, reinterpret, tma_add
 from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates
-from flashgpt.kernels.flash.hopper.warpgroup import Task, await_stores, own_rows, stage, zeros
+from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows, stage, zeros
 
 
 class Exchange(NamedTuple):
@@ -30,7 +30,16 @@ class Exchange(NamedTuple):
 @gluon.jit
 def make_exchange(target: TensorMap, k: TensorMap, TILES: gl.constexpr) -> Exchange:
     ds = gl.allocate_shared_memory(k.dtype, [4, 64, TILES.step], block_layout(TILES.step, 16))
-    return Exchange(ds, target, allocate_blocks(target, 2))
+    return Exchange(ds, target, (allocate_blocks(target, 1), allocate_blocks(target, 1)))
+
+
+@gluon.jit
+def lend_staging(exchange: Exchange, target: TensorMap) -> Outlet:
+    """Let another result leave through the same shared memory."""
+    DIM: gl.constexpr = target.block_type.shape[4]
+    LAYOUT: gl.constexpr = block_layout(DIM, 16)
+    blocks = [reinterpret(block, target.dtype, [128 // DIM, 64, DIM], LAYOUT).index(0) for block in exchange.staging]
+    return Outlet(target, blocks)
 
 
 @gluon.jit
@@ -82,8 +91,8 @@ def add_dq(
         task.sizes, task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False
     )
     await_stores()
-    stage(exchange.staging.index(GROUP), dq)
-    tma_add(exchange.target, place, exchange.staging.index(GROUP))
+    stage(exchange.staging[GROUP].index(0), dq)
+    tma_add(exchange.target, place, exchange.staging[GROUP].index(0))
 
 
 @gluon.jit

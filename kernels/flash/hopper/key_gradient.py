@@ -15,6 +15,7 @@ from flashgpt.kernels.flash.hopper.dq_exchange import (
     Exchange,
     add_dq,
     flush_dq,
+    lend_staging,
     make_exchange,
     publish_ds,
     release_keys,
@@ -52,7 +53,7 @@ from flashgpt.kernels.flash.softmax import logit_gradients, probabilities, scale
 class Outlets(NamedTuple):
     dk: Outlet
     dv: Outlet
-    dq: Exchange | None
+    dq: Any  # an `Exchange`, if the kernel adds to dq
 
 
 class State(NamedTuple):
@@ -83,10 +84,12 @@ def key_gradient_kernel(
         gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),
     )
     context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), lse, delta, statistics)
-    dk_outlet = make_outlet(dk, TILES)
-    outlets = Outlets(
-        dk_outlet, Outlet(dv, dk_outlet.staging), make_exchange(dq_sum, k, TILES) if TILES.adds_dq else None
-    )
+    if TILES.adds_dq:
+        exchange = make_exchange(dq_sum, k, TILES)
+        outlet = lend_staging(exchange, dk)
+    else:
+        exchange, outlet = (), make_outlet(dk, TILES)
+    outlets = Outlets(outlet, Outlet(dv, outlet.staging), exchange)
     split_roles(differentiate_tiles, load_tiles, context, outlets, TILES)
 
 

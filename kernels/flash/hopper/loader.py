@@ -61,10 +61,11 @@ def load_tiles(context: Context, TILES: gl.constexpr) -> None:
 @gluon.jit
 def next_index(schedule: Schedule, taken: gl.tensor) -> gl.tensor:
     programs, program = gl.num_programs(0), gl.program_id(0)
-    if schedule.queue is None:  # deal them out back and forth, so that long and short tiles pair up
-        return taken * programs + gl.where(taken % 2 == 0, program, programs - 1 - program)
+    if schedule.queue.to(gl.int64) == 0:  # deal them out back and forth, so that long and short tiles pair up
+        index = taken * programs + gl.where(taken % 2 == 0, program, programs - 1 - program)
     else:
-        return programs + gl.atomic_add(schedule.queue, 1, sem="relaxed")
+        index = programs + gl.atomic_add(schedule.queue, 1, sem="relaxed")
+    return index
 
 
 @gluon.jit

@@ -6,7 +6,6 @@ is given twice, and the base is moved back by its whole length L. Row r of a seq
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +14,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from flashgpt.kernels.flash.launch import Pointer
 from flashgpt.kernels.flash.schedule import Sizes, Tile
 
 TensorMap = tma.tensor_descriptor  # inside a kernel
 
 ALIGNMENT = 8  # 16 bytes, in elements
-
-
-class MovedBase(NamedTuple):
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 def is_addressable(x: Tensor) -> bool:
@@ -36,14 +28,21 @@ def is_addressable(x: Tensor) -> bool:
 
 
 def tensor_map(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    batch, heads, length, dim = x.shape
-    batch_stride, head_stride, row_stride, _ = x.stride()
+    return describe(x.data_ptr(), x.dtype, x.shape, x.stride(), rows, columns)
+
+
+@functools.lru_cache(maxsize=4096)  # PyTorch's allocator hands out the same addresses step after step
+def describe(
+    address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], rows: int, columns: int
+) -> TensorDescriptor:
+    batch, heads, length, dim = shape
+    batch_stride, head_stride, row_stride, _ = strides
     return TensorDescriptor(
-        MovedBase(x.data_ptr() - length * row_stride * x.itemsize, x.dtype),
+        Pointer(address - length * row_stride * dtype.itemsize, dtype),
         [batch, heads, length + 1, length, dim],
         [batch_stride, head_stride, row_stride, row_stride, 1],
         [1, 1, 1, rows, columns],
-        map_layout(columns, 8 * x.itemsize),
+        map_layout(columns, 8 * dtype.itemsize),
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flashgpt.kernels.flash.tiles import padded
+from flashgpt.kernels.flash.launch import padded
 from flashgpt.kernels.problem import Problem
 
 LONG_WALK = 2048
@@ -17,7 +17,6 @@ class Workload(NamedTuple):
     value_dim: int
     wide_range: bool
     reads_matrix: bool
-    uneven: bool
     long: bool
     deterministic: bool
 
@@ -36,7 +35,6 @@ def workload_of(problem: Problem) -> Workload:
         value_dim,
         wide_range,
         reads_matrix,
-        (left is None) != (right is None),
         reach > LONG_WALK,
         problem.deterministic,
     )
@@ -59,6 +57,7 @@ class HopperTiles:
     gives_dv: bool = True
     adds_dq: bool = False
     loader_registers: int = 24
+    rough_tanh: bool = True
 
     @property
     def rows(self) -> int:
@@ -93,7 +92,7 @@ def backward_tiles(work: Workload) -> tuple[HopperTiles, ...]:
         return tiles, replace(tiles, by_keys=True, gives_dk=False), replace(tiles, by_keys=True, gives_dv=False)
     step = 64 if work.dim == 128 or work.reads_matrix else 128
     if work.long and not work.deterministic and work.dim * step == 64 * 128:
-        return (HopperTiles(step, 2, by_keys=True, adds_dq=True),)
+        return (HopperTiles(step, 3 if step == 64 else 2, by_keys=True, adds_dq=True, pin=False),)
     if work.dim == 128:
         return HopperTiles(64, 4, in_registers=True), HopperTiles(64, 3, by_keys=True)
     return HopperTiles(step, 4, own_slots=2), HopperTiles(step, 4, own_slots=2, by_keys=True)

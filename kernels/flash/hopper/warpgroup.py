@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
-from flashgpt.kernels.flash.band import Band, Walk, band_of, hide_outside, position_at, walk_of
+from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
 from flashgpt.kernels.flash.hopper.channel import receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     TURN_BARRIERS,
@@ -21,7 +21,7 @@ from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.mailbox import read_tile
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates
 from flashgpt.kernels.flash.schedule import Sizes, Tile, sizes_of
-from flashgpt.kernels.flash.scores import Site, score
+from flashgpt.kernels.flash.scores import Rows, Site, score
 
 
 class Task(NamedTuple):
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
 class Outlet(NamedTuple):
     target: Any
-    staging: Any  # empty where shared memory is short: results then leave through the slots of the own rows
+    staging: Any  # a block for each warpgroup; without, results leave through the slots of the own rows
 
 
 @gluon.constexpr_function
@@ -117,18 +117,9 @@ def score_step(
     EDGE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, Site]:
     """The scores of a step, their damping and their site."""
-    position, rows = position_at(task.walk, step, TILES.step), rows_of(task, TILES)
+    rows = Rows(task.sizes, task.tile, task.band, rows_of(task, TILES))
     offsets = gl.arange(0, TILES.step, gl.SliceLayout(0, product_layout(TILES.step)))
-    if TILES.by_keys:
-        site = Site(task.sizes, task.tile, head, (position + offsets)[None, :], rows[:, None])
-    else:
-        site = Site(task.sizes, task.tile, head, rows[:, None], (position + offsets)[None, :])
-    scores, damping = score(context.rules, site, products, True)
-    if EDGE:
-        scores = hide_outside(
-            task.band, scores, rows, position, offsets, TILES.by_keys or context.rules.has_left is not None
-        )
-    return scores, damping, site
+    return score(context.rules, rows, head, position_at(task.walk, step, TILES.step), offsets, products, TILES, EDGE)
 
 
 @gluon.jit
@@ -169,7 +160,10 @@ def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
 
 @gluon.jit
 def make_outlet(target: TensorMap, TILES: gl.constexpr) -> Outlet:
-    return Outlet(target, allocate_blocks(target, TILES.groups) if TILES.staged else ())
+    staging = ()
+    for _group in gl.static_range(gl.constexpr(TILES.groups * TILES.staged)):
+        staging += (allocate_blocks(target, 1).index(0),)
+    return Outlet(target, staging)
 
 
 @gluon.jit
@@ -198,7 +192,7 @@ def write_result(
     TILES: gl.constexpr,
 ) -> None:
     if TILES.staged:
-        buffer = outlet.staging.index(GROUP)
+        buffer = outlet.staging[GROUP]
     else:
         buffer = context.own.buffers[OWN_BUFFER].index(slot_of(context.own, task.own_count))
     await_stores()

@@ -12,9 +12,9 @@ from flashgpt.kernels.flash.portable.bias_gradient import bias_gradient_kernel
 from flashgpt.kernels.flash.portable.decode import MAX_QUERIES, decode_kernel, join_kernel
 from flashgpt.kernels.flash.portable.forward import forward_kernel
 from flashgpt.kernels.flash.portable.rowwise import compute_delta
+from flashgpt.kernels.flash.portable.tiles import PortableChoice, PortableTiles, portable_tiles
 from flashgpt.kernels.flash.schedule import schedule_tiles
 from flashgpt.kernels.flash.scores import rules_of
-from flashgpt.kernels.flash.tiles import PortableChoice, PortableTiles, portable_tiles
 from flashgpt.kernels.problem import Problem
 
 
@@ -81,11 +81,9 @@ def bias_gradient(problem: Problem, platform: Platform, lse: Tensor, dout: Tenso
     bias = problem.bias
     assert bias is not None
     tiles = choose_tiles(problem, platform).bias
-    if 1 in bias.shape[2:]:
-        # Too few blocks to fill a GPU: give each head its own, and add those up afterwards.
-        dbias = lse.new_empty(*problem.q.shape[:2], *bias.shape[2:])
-    else:
-        dbias = bias.new_empty(bias.shape)
+    # A single row or column has too few blocks to fill a GPU: each head gets its own, and those are added afterwards.
+    is_line = 1 in bias.shape[2:]
+    dbias = lse.new_empty(*problem.q.shape[:2], *bias.shape[2:]) if is_line else bias.new_empty(bias.shape)
     programs = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.step)))
     summed = tuple(size == 1 for size in dbias.shape)
     schedule, _ = schedule_tiles(problem, tiles.rows)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flashgpt.kernels.flash.band import Band, band_of, hide_outside, position_at, walk_of
+from flashgpt.kernels.flash.band import position_at
 from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows
-from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, count_tiles, find_tile, row_index, sizes_of
-from flashgpt.kernels.flash.scores import Rules, Site, drop, score, within
+from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows, within
+from flashgpt.kernels.flash.portable.program import has_tile, open_tile
+from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
+from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
 from flashgpt.kernels.flash.softmax import load_statistics, logit_gradients, probabilities, scale_key_gradients
 
 
@@ -31,7 +32,7 @@ class Saved(NamedTuple):
 @triton.jit
 def load_queries(
     rules: Rules, saved: Saved, sizes: Sizes, tile: Tile, head: tl.tensor, rows: tl.tensor, TILES: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     q = load_rows(saved.q, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.dim)
     dout = load_rows(saved.dout, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.value_dim)
     index = row_index(sizes, tile, head, rows)
@@ -40,9 +41,7 @@ def load_queries(
 
 
 @triton.jit
-def load_keys(
-    saved: Saved, tile: Tile, key_head: tl.tensor, rows: tl.tensor, TILES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def load_keys(saved: Saved, tile: Tile, key_head: tl.tensor, rows: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
     k = load_rows(saved.k, tile.batch, key_head, tile.k_start, tile.k_length, rows, TILES.dim)
     return k, load_rows(saved.v, tile.batch, key_head, tile.k_start, tile.k_length, rows, TILES.value_dim)
 
@@ -51,23 +50,17 @@ def load_keys(
 def query_step(
     rules: Rules,
     saved: Saved,
-    sizes: Sizes,
-    tile: Tile,
-    band: Band,
-    rows: tl.tensor,
+    rows: Rows,
     queries: tl.tuple,
     position: tl.tensor,
     TILES: tl.constexpr,
     EDGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """For a tile of queries and the keys from `position`: the logits' gradient, its damping, and those keys."""
     q, dout, offset, delta = queries
-    offsets = tl.arange(0, TILES.step)
-    site = Site(sizes, tile, tile.head, rows[:, None], (position + offsets)[None, :])
-    k, v = load_keys(saved, tile, tile.head // sizes.group, position + offsets, TILES)
-    scores, damping = score(rules, site, multiply(q, k.T, None, TILES), False)
-    if EDGE:
-        scores = hide_outside(band, scores, rows, position, offsets, rules.has_left is not None)
+    tile, offsets = rows.tile, tl.arange(0, TILES.step)
+    k, v = load_keys(saved, tile, tile.head // rows.sizes.group, position + offsets, TILES)
+    scores, damping, site = score(rules, rows, tile.head, position, offsets, multiply(q, k.T, None, TILES), TILES, EDGE)
     p = probabilities(rules, scores, offset[:, None])
     return logit_gradients(rules, site, p, multiply(dout, v.T, None, TILES), delta[:, None]), damping, k
 
@@ -75,23 +68,19 @@ def query_step(
 @triton.jit
 def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out: View, TILES: tl.constexpr) -> None:
     rules, saved = rules, saved  # see `View`
-    sizes = sizes_of(schedule)
-    _, heads, blocks = count_tiles(schedule, sizes, TILES.rows, False)
-    if tl.program_id(0) >= heads * blocks:
+    if not has_tile(schedule, TILES):
         return
-    tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, False)
-    band = band_of(sizes, tile, False)
-    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
-    rows = tile.first + tl.arange(0, TILES.rows)
-    queries = load_queries(rules, saved, sizes, tile, tile.head, rows, TILES)
+    rows, walk = open_tile(schedule, TILES)
+    tile = rows.tile
+    queries = load_queries(rules, saved, rows.sizes, tile, tile.head, rows.index, TILES)
 
     dq = tl.full([TILES.rows, TILES.dim], 0.0, tl.float32)
     for INNER in tl.static_range(2):
         for step in range(walk.edges if INNER else 0, walk.steps if INNER else walk.edges):
             position = position_at(walk, step, TILES.step)
-            ds, damping, k = query_step(rules, saved, sizes, tile, band, rows, queries, position, TILES, not INNER)
+            ds, damping, k = query_step(rules, saved, rows, queries, position, TILES, not INNER)
             dq = multiply(ds * damping, k, dq, TILES)
-    store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows, dq * rules.scale)
+    store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, dq * rules.scale)
 
 
 @triton.jit
@@ -100,15 +89,11 @@ def key_gradient_kernel(
 ) -> None:
     """Works on transposed scores, keys by queries, so that they feed the next products as they are."""
     rules, saved = rules, saved  # see `View`
-    sizes = sizes_of(schedule)
-    _, heads, blocks = count_tiles(schedule, sizes, TILES.rows, True)
-    if tl.program_id(0) >= heads * blocks:
+    if not has_tile(schedule, TILES):
         return
-    tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, True)
-    band = band_of(sizes, tile, True)
-    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
-    rows, offsets = tile.first + tl.arange(0, TILES.rows), tl.arange(0, TILES.step)
-    k, v = load_keys(saved, tile, tile.head, rows, TILES)
+    rows, walk = open_tile(schedule, TILES)
+    sizes, tile, offsets = rows.sizes, rows.tile, tl.arange(0, TILES.step)
+    k, v = load_keys(saved, tile, tile.head, rows.index, TILES)
 
     dk = tl.full([TILES.rows, TILES.dim], 0.0, tl.float32)
     dv = tl.full([TILES.rows, TILES.value_dim], 0.0, tl.float32)
@@ -117,15 +102,13 @@ def key_gradient_kernel(
         for INNER in tl.static_range(2):
             for step in range(walk.edges if INNER else 0, walk.steps if INNER else walk.edges):
                 position = position_at(walk, step, TILES.step)
-                site = Site(sizes, tile, head, (position + offsets)[None, :], rows[:, None])
                 q, dout, offset, delta = load_queries(rules, saved, sizes, tile, head, position + offsets, TILES)
-                scores, damping = score(rules, site, multiply(k, q.T, None, TILES), False)
-                if not INNER:
-                    scores = hide_outside(band, scores, rows, position, offsets, True)
+                products = multiply(k, q.T, None, TILES)
+                scores, damping, site = score(rules, rows, head, position, offsets, products, TILES, not INNER)
                 p = probabilities(rules, scores, offset[None, :])
                 ds = logit_gradients(rules, site, p, multiply(v, dout.T, None, TILES), delta[None, :])
                 dv = multiply(drop(rules, site, p), dout, dv, TILES)
                 dk = multiply(ds * damping, q, dk, TILES)
     dk, dv = scale_key_gradients(rules, dk, dv)
-    store_rows(dk_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows, dk)
-    store_rows(dv_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows, dv)
+    store_rows(dk_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dk)
+    store_rows(dv_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dv)

@@ -8,7 +8,7 @@ from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.backward import Saved, load_queries, query_step
 from flashgpt.kernels.flash.portable.blocks import narrow
 from flashgpt.kernels.flash.schedule import Schedule, sizes_of, tile_at
-from flashgpt.kernels.flash.scores import Rules
+from flashgpt.kernels.flash.scores import Rows, Rules
 
 
 @triton.jit
@@ -53,19 +53,19 @@ def bias_gradient_kernel(
             # The blocks are the tensor's, so here they may begin before the sequence does.
             low, high = overlap(first_query - tile.q_start, stop_query - tile.q_start, 0, tile.q_length, TILES.rows)
             for first in range(low, high, TILES.rows):
-                rows = first + row_offsets
-                queries = load_queries(rules, saved, sizes, tile, tile.head, rows, TILES)
+                rows = Rows(sizes, tile, band, first + row_offsets)
+                queries = load_queries(rules, saved, sizes, tile, tile.head, rows.index, TILES)
                 start, end = reach_of(band, first + 0 * index, first + (TILES.rows - 1))
                 near, far = overlap(first_key - tile.k_start, stop_key - tile.k_start, start, end, TILES.step)
                 for position in range(near, far, TILES.step):
-                    ds, _damping, _k = query_step(rules, saved, sizes, tile, band, rows, queries, position, TILES, True)
-                    total += tl.where((position + key_offsets >= 0)[None, :], ds, 0.0)
+                    ds, _damping, _k = query_step(rules, saved, rows, queries, position, TILES, True)
+                    total += tl.where((rows.index >= 0)[:, None] & (position + key_offsets >= 0)[None, :], ds, 0.0)
 
-    rows, keys = first_query + row_offsets[:, None], first_key + key_offsets[None, :]
+    lines, keys = first_query + row_offsets[:, None], first_key + key_offsets[None, :]
     if SUMMED[2]:
-        total, rows = tl.sum(total, 0, keep_dims=True), tl.full([1, 1], 0, tl.int32)
+        total, lines = tl.sum(total, 0, keep_dims=True), tl.full([1, 1], 0, tl.int32)
     if SUMMED[3]:
         total, keys = tl.sum(total, 1, keep_dims=True), tl.full([1, 1], 0, tl.int32)
     corner = first_sequence.to(tl.int64) * dbias.batch_stride + first_head.to(tl.int64) * dbias.head_stride
-    pointers = dbias.pointer + corner + rows.to(tl.int64) * dbias.row_stride + keys
-    tl.store(pointers, narrow(total, dbias.pointer.dtype.element_ty), (rows < sizes.queries) & (keys < dbias.columns))
+    pointers = dbias.pointer + corner + lines.to(tl.int64) * dbias.row_stride + keys
+    tl.store(pointers, narrow(total, dbias.pointer.dtype.element_ty), (lines < sizes.queries) & (keys < dbias.columns))

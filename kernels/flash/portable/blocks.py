@@ -5,9 +5,13 @@ import triton.language as tl
 
 from flashgpt.kernels.flash import platform
 from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.scores import within
 
 INTERPRETED = tl.constexpr(platform.INTERPRETED)
+
+
+@triton.jit
+def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return (index >= 0) & (index < length)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.blocks import load_rows
 from flashgpt.kernels.flash.portable.forward import Queries, attend, empty_state, write_rows
 from flashgpt.kernels.flash.schedule import Schedule, row_index, sizes_of, tile_at
-from flashgpt.kernels.flash.scores import Rules
+from flashgpt.kernels.flash.scores import Rows, Rules
 from flashgpt.kernels.flash.softmax import softmax_step
 
 MAX_QUERIES = tl.constexpr(16)
@@ -48,10 +48,11 @@ def decode_kernel(
     slots = block * TILES.rows + tl.arange(0, TILES.rows)
     rows, heads = slots // sizes.group, key_head * sizes.group + slots % sizes.group
     q_block = load_rows(q, tile.batch, heads, tile.q_start, tile.q_length, rows, TILES.dim)
-    queries = Queries(sizes, tile, band, walk, heads[:, None], key_head, rows, q_block)
+    queries = Queries(Rows(sizes, tile, band, rows), walk, heads[:, None], key_head, q_block)
 
     first_step, stop_step = walk.steps * split // splits, walk.steps * (split + 1) // splits
-    state = attend(rules, queries, k, v, empty_state(TILES), first_step, stop_step, TILES, True)
+    state = empty_state(TILES.rows, TILES.value_dim)
+    state = attend(rules, queries, k, v, state, first_step, stop_step, TILES, True)
     if parts is None:
         write_rows(rules, sizes, tile, heads, rows, state, out, lse)
     else:
@@ -72,8 +73,7 @@ def join_kernel(
     index = tl.program_id(0)
     rows, head = index % sizes.queries + tl.arange(0, 1), index // sizes.queries
     tile = tile_at(schedule, sizes, head // sizes.heads, head % sizes.heads, 0 * index)
-    row_sum = tl.full([1], 0.0, tl.float32)
-    row_max, accumulator = row_sum - float("inf"), tl.full([1, WIDTH], 0.0, tl.float32)
+    row_max, row_sum, accumulator = empty_state(1, WIDTH)
     for first in range(0, splits, JOIN_STEP):
         split = first + tl.arange(0, JOIN_STEP)[None, :]
         part, exists = index.to(tl.int64) * splits + split, split < splits

@@ -5,24 +5,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flashgpt.kernels.flash.band import Band, Walk, band_of, hide_outside, position_at, walk_of
+from flashgpt.kernels.flash.band import Walk, position_at
 from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows
-from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, count_tiles, find_tile, row_index, sizes_of
-from flashgpt.kernels.flash.scores import Rules, Site, drop, score
+from flashgpt.kernels.flash.portable.program import has_tile, open_tile
+from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
+from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
 from flashgpt.kernels.flash.softmax import finish_rows, softmax_step
 
 
 class Queries(NamedTuple):
-    """The rows that a program attends from, and their place."""
-
-    sizes: Sizes
-    tile: Tile
-    band: Band
+    rows: Rows
     walk: Walk
     head: Any  # one for all rows, or a column with one for each
     key_head: Any
-    rows: Any
     q: Any
 
 
@@ -31,27 +27,22 @@ def forward_kernel(
     schedule: Schedule, rules: Rules, q: View, k: View, v: View, out: View, lse: tl.tensor, TILES: tl.constexpr
 ) -> None:
     rules = rules  # see `View`
-    sizes = sizes_of(schedule)
-    _, heads, blocks = count_tiles(schedule, sizes, TILES.rows, False)
-    if tl.program_id(0) >= heads * blocks:
+    if not has_tile(schedule, TILES):
         return
-    tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, False)
-    band = band_of(sizes, tile, False)
-    walk = walk_of(band, tile.first, TILES.rows, TILES.step)
-    rows = tile.first + tl.arange(0, TILES.rows)
-    q_block = load_rows(q, tile.batch, tile.head, tile.q_start, tile.q_length, rows, TILES.dim)
-    queries = Queries(sizes, tile, band, walk, tile.head, tile.head // sizes.group, rows, q_block)
-
-    state = attend(rules, queries, k, v, empty_state(TILES), 0, walk.edges, TILES, True)
+    rows, walk = open_tile(schedule, TILES)
+    sizes, tile = rows.sizes, rows.tile
+    q_block = load_rows(q, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, TILES.dim)
+    queries = Queries(rows, walk, tile.head, tile.head // sizes.group, q_block)
+    state = attend(rules, queries, k, v, empty_state(TILES.rows, TILES.value_dim), 0, walk.edges, TILES, True)
     state = attend(rules, queries, k, v, state, walk.edges, walk.steps, TILES, False)
-    write_rows(rules, sizes, tile, tile.head, rows, state, out, lse)
+    write_rows(rules, sizes, tile, tile.head, rows.index, state, out, lse)
 
 
 @triton.jit
-def empty_state(TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The running maximum, the running sum and the accumulator."""
-    row_sum = tl.full([TILES.rows], 0.0, tl.float32)
-    return row_sum - float("inf"), row_sum, tl.full([TILES.rows, TILES.value_dim], 0.0, tl.float32)
+    row_sum = tl.full([ROWS], 0.0, tl.float32)
+    return row_sum - float("inf"), row_sum, tl.full([ROWS, WIDTH], 0.0, tl.float32)
 
 
 @triton.jit
@@ -67,16 +58,13 @@ def attend(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     row_max, row_sum, accumulator = state
-    tile = queries.tile
-    offsets = tl.arange(0, TILES.step)
+    tile, offsets = queries.rows.tile, tl.arange(0, TILES.step)
     for step in range(first_step, stop_step):
         position = position_at(queries.walk, step, TILES.step)
         keys = position + offsets
-        site = Site(queries.sizes, tile, queries.head, queries.rows[:, None], keys[None, :])
         k_block = load_rows(k, tile.batch, queries.key_head, tile.k_start, tile.k_length, keys, TILES.dim)
-        scores, _damping = score(rules, site, multiply(queries.q, k_block.T, None, TILES), False)
-        if EDGE:
-            scores = hide_outside(queries.band, scores, queries.rows, position, offsets, rules.has_left is not None)
+        products = multiply(queries.q, k_block.T, None, TILES)
+        scores, _damping, site = score(rules, queries.rows, queries.head, position, offsets, products, TILES, EDGE)
         weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, False)
         v_block = load_rows(v, tile.batch, queries.key_head, tile.k_start, tile.k_length, keys, TILES.value_dim)
         accumulator = multiply(drop(rules, site, weights), v_block, accumulator * rescale[:, None], TILES)

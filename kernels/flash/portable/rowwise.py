@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import View, cdiv, launch, view
+from flashgpt.kernels.flash.launch import View, cdiv, launch, padded, view
 from flashgpt.kernels.flash.platform import INTERPRETED
 from flashgpt.kernels.flash.portable.blocks import load_rows, store_rows
-from flashgpt.kernels.flash.tiles import padded
 
 BLOCK_ELEMENTS = 1 << 15 if INTERPRETED else 1 << 12
 

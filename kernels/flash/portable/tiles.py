@@ -1,0 +1,83 @@
+"""Tile sizes for the portable kernels, as a pure function of the platform, the type and the dims."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from flashgpt.kernels.flash.launch import padded
+from flashgpt.kernels.flash.platform import INTERPRETER, Platform
+
+
+@dataclass(frozen=True)
+class PortableTiles:
+    rows: int  # that a program owns
+    step: int  # along the other axis
+    warps: int
+    stages: int  # steps whose loads are in flight
+    dim: int
+    value_dim: int
+    precision: str  # of fp32 products
+    by_keys: bool = False
+    rough_tanh: bool = False
+
+
+class PortableChoice(NamedTuple):
+    forward: PortableTiles
+    decode: PortableTiles
+    queries: PortableTiles
+    keys: PortableTiles
+    bias: PortableTiles
+
+
+# (rows, step, warps) in the order of `PortableChoice`, by bytes an element and the widest dim that they serve.
+# The accumulators must fit the registers, so rows shrink as dims grow.
+SHAPES = {
+    (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4)),
+    (2, 128): ((128, 128, 8), (16, 64, 4), (128, 32, 8), (64, 32, 4), (64, 64, 4)),
+    (2, 256): ((64, 32, 4), (16, 32, 4), (32, 32, 4), (32, 32, 8), (32, 32, 4)),
+    (4, 64): ((128, 64, 8), (16, 32, 4), (64, 32, 4), (64, 32, 4), (64, 32, 4)),
+    (4, 128): ((128, 32, 8), (16, 32, 4), (32, 32, 4), (32, 32, 4), (32, 32, 4)),
+    (4, 256): ((32, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4)),
+}
+# The interpreter pays for each operation, and hardly for its size.
+INTERPRETER_SHAPES = ((128, 128, 1), (16, 64, 1), (128, 128, 1), (128, 128, 1), (128, 128, 1))
+LARGE_SHARED_MEMORY = 200_000
+
+
+@functools.cache
+def portable_tiles(
+    platform: Platform,
+    dtype: torch.dtype,
+    dim: int,
+    value_dim: int,
+    reads_matrix: bool = False,
+    allow_tf32: bool = False,
+) -> PortableChoice:
+    """`reads_matrix` says that a bias or a mask is loaded with each step."""
+    dim, value_dim = padded(dim), padded(value_dim)
+    width = max(dim, value_dim, 64)
+    precision = "ieee"
+    if dtype == torch.float32 and platform.is_nvidia:
+        precision = "tf32" if allow_tf32 else "bf16x6"  # six products of three-part numbers, as exact as fp32
+
+    def fitted(rows: int, step: int, warps: int, own_tensors: int) -> PortableTiles:
+        if reads_matrix and platform != INTERPRETER:
+            step = min(step, 32)  # the matrix's block needs registers too
+        if dtype == torch.float32 and platform.shared_bytes < LARGE_SHARED_MEMORY and rows > 64:
+            rows, warps = 64, 4
+        own_bytes = own_tensors * rows * width * dtype.itemsize
+        step_bytes = 2 * step * width * dtype.itemsize + reads_matrix * rows * step * 5
+        if precision == "bf16x6":  # the parts are kept beside the whole
+            own_bytes = 3 * (own_bytes + step_bytes) // 2
+        stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 1)
+        return PortableTiles(rows, step, warps, stages, dim, value_dim, precision)
+
+    shapes = INTERPRETER_SHAPES if platform == INTERPRETER else SHAPES[dtype.itemsize, width]
+    forward, decode, queries, keys, bias = (
+        fitted(*shape, own_tensors) for shape, own_tensors in zip(shapes, (1, 1, 2, 2, 2), strict=True)
+    )
+    if platform.is_rdna and width == 128:  # its waves have half the lanes, and so half the registers
+        forward = replace(forward, step=32)
+    return PortableChoice(forward, decode, queries, replace(keys, by_keys=True), replace(bias, stages=1))

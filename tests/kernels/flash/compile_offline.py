@@ -1,0 +1,69 @@
+"""Compile the kernels of one attention call for a GPU that is not there, and print what each needs, as JSON.
+
+It is a program of its own because a process that has Triton's interpreter on cannot compile.
+"""
+
+import contextlib
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from flashgpt.kernels import flash
+from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.backends.dropout import draw_seed
+from tests.kernels.flash.platforms import PLATFORMS
+
+
+def absent_driver(platform):
+    if platform.is_nvidia:
+        target = GPUTarget("cuda", int(platform.arch.removeprefix("sm_")), 32)
+    else:
+        target = GPUTarget("hip", platform.arch, 32 if platform.is_rdna else 64)
+    return mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+
+
+def make_problem(dtype, dim, length=4096, queries=None, every_option=False, **options):
+    q, k = (torch.empty(1, 2, n, dim, dtype=getattr(torch, dtype)) for n in (queries or length, length))
+    if every_option:
+        offsets, pairs = torch.tensor([0, length]), torch.empty(1, 2, length, length)
+        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "kv_lengths": offsets[1:], "window": (99, 9)}
+        options |= {"bias": pairs, "mask": pairs.bool(), "softcap": 9.0, "dropout": 0.1}
+        options |= {"alibi_slopes": torch.empty(2), "sinks": torch.empty(2)}
+    return build_problem(q, k, k, **options)._replace(seed=draw_seed(q.device))
+
+
+def compile_cases(platform, cases):
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = run(kernel, *arguments, warmup=True, **options)
+        compiled.append(
+            {
+                "case": case,
+                "kernel": f"{kernel.fn.__module__.split('.')[3]}.{kernel.fn.__name__}",
+                "shared": binary.metadata.shared,
+                "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
+                "wgmma": "wgmma.mma_async" in binary.asm.get("ptx", ""),
+            }
+        )
+
+    triton.runtime.driver.set_active(absent_driver(platform))
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(flash, "platform_of", lambda device: platform),
+        mock.patch.object(flash, "current", lambda device: contextlib.nullcontext()),
+    ):
+        for case in cases:
+            problem = make_problem(**case)
+            out, lse = flash.forward(problem)
+            if "queries" not in case:
+                flash.backward(problem, out, lse, out, None, problem.bias is not None)
+    return compiled
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_cases(PLATFORMS[sys.argv[1]], json.loads(sys.argv[2]))))

@@ -1,0 +1,64 @@
+"""The kernels compile for GPUs that are not there, and fit them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.kernels.flash.platforms import PLATFORMS
+
+TENSOR_MEMORY_COLUMNS = 512
+
+
+def compile_for(arch, *cases):
+    """The names of the kernels that were compiled, after checking that they fit."""
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.flash.compile_offline", arch, json.dumps(cases)],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = json.loads(result.stdout.splitlines()[-1])
+    limit = PLATFORMS[arch].shared_bytes
+    too_large = [k for k in kernels if k["shared"] > limit or k["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
+    assert not too_large
+    assert all(k["wgmma"] for k in kernels if k["kernel"].startswith("hopper."))
+    return {k["kernel"] for k in kernels}
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+def test_the_hopper_kernels_compile_and_fit(dim):
+    short, long = ({"dtype": "bfloat16", "dim": dim, "length": length, "causal": True} for length in (200, 8192))
+    kernels = compile_for("sm_90", short, long)
+    assert {"hopper.forward_kernel", "hopper.query_gradient_kernel", "hopper.key_gradient_kernel"} <= kernels
+    assert "portable.forward_kernel" not in kernels
+
+
+def test_the_hopper_kernels_compile_with_every_option():
+    kernels = compile_for("sm_90", {"dtype": "float16", "dim": 64, "length": 300, "every_option": True})
+    assert {"hopper.forward_kernel", "plan.plan_kernel", "portable.bias_gradient_kernel"} <= kernels
+
+
+def test_the_portable_kernels_fit_a_small_card():
+    kernels = compile_for("sm_86", *({"dtype": "bfloat16", "dim": dim} for dim in (128, 256)))
+    assert {"portable.forward_kernel", "portable.query_gradient_kernel", "portable.key_gradient_kernel"} <= kernels
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("arch", PLATFORMS)
+def test_the_portable_kernels_fit_every_platform(arch, dtype):
+    cases = [
+        {"dtype": dtype, "dim": dim - 4 * (arch == "sm_90"), **kind}  # dims that Hopper's own kernels cannot address
+        for dim in (64, 128, 256)
+        for kind in ({}, {"queries": 1}, {"length": 512, "every_option": True})
+    ]
+    kernels = compile_for(arch, *cases)
+    assert {"portable.forward_kernel", "portable.decode_kernel", "portable.bias_gradient_kernel"} <= kernels

@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from flashgpt.kernels.flash.portable.tiles import portable_tiles
+from tests.kernels.flash.platforms import PLATFORMS
+
+NOT_RDNA = [arch for arch, platform in PLATFORMS.items() if not platform.is_rdna]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("arch", NOT_RDNA)
+def test_the_key_tile_at_dim_128_is_128_in_16_bits(arch, dtype):
+    assert portable_tiles(PLATFORMS[arch], dtype, 128, 128).forward.step == 128
+
+
+@pytest.mark.parametrize("arch", PLATFORMS)
+def test_the_key_tile_at_dim_128_is_32_in_fp32(arch):
+    assert portable_tiles(PLATFORMS[arch], torch.float32, 128, 128).forward.step == 32
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_rdna_differs_from_other_amd_cards_only_in_the_key_tile(dtype):
+    rdna, other = (portable_tiles(PLATFORMS[arch], dtype, 128, 128) for arch in ("gfx1100", "gfx942"))
+    assert rdna == other._replace(forward=replace(other.forward, step=32))
+
+
+@pytest.mark.parametrize(("dim", "width"), [(1, 16), (17, 32), (80, 128), (129, 256)])
+def test_dims_are_padded_to_a_power_of_two(dim, width):
+    tiles = portable_tiles(PLATFORMS["sm_80"], torch.float16, dim, 64).forward
+    assert (tiles.dim, tiles.value_dim) == (width, 64)
+
+
+def test_tf32_is_used_only_where_it_is_allowed():
+    exact, allowed = (portable_tiles(PLATFORMS["sm_90"], torch.float32, 64, 64, allow_tf32=tf32) for tf32 in (0, 1))
+    assert {tiles.precision for tiles in exact} == {"bf16x6"}
+    assert {tiles.precision for tiles in allowed} == {"tf32"}
