@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import cast
 
+from flashgpt.config.bench import BenchConfig
 from flashgpt.config.compose import GROUPS, compose, expand_sweep, group_options, to_yaml
 from flashgpt.config.schema import CompareConfig
 from flashgpt.errors import UserError
@@ -15,6 +16,7 @@ from flashgpt.terminal import printable
 COMMANDS = {
     "train": "Train a GPT on text.",
     "compare": "Check that every attention backend trains the same model, and measure what each costs.",
+    "bench": "Check and time the operators beside every peer that is installed.",
 }
 EXIT_CHECK_FAILED = 1
 EXIT_USER_ERROR = 2
@@ -45,7 +47,8 @@ def _run(command: str, argv: Sequence[str]) -> int:
     configs = [compose(command, overrides) for overrides in jobs]
     if options.help:
         groups = "\n".join(f"  {group}={'|'.join(group_options(group))}" for group in GROUPS)
-        print(f"{parser.format_help()}\npresets:\n{groups}\n\nkeys and their values:\n{to_yaml(configs[0])}", end="")
+        presets = "" if command == "bench" else f"presets:\n{groups}\n\n"
+        print(f"{parser.format_help()}\n{presets}keys and their values:\n{to_yaml(configs[0])}", end="")
         return 0
 
     # wandb and matplotlib take seconds to import, which --help and a mistyped key should not wait for.
@@ -53,6 +56,11 @@ def _run(command: str, argv: Sequence[str]) -> int:
         from flashgpt.comparison.command import compare
 
         return 0 if compare(cast(CompareConfig, configs[0])) else EXIT_CHECK_FAILED
+
+    if command == "bench":
+        from flashgpt.bench.command import bench
+
+        return 0 if bench(cast(BenchConfig, configs[0])) else EXIT_CHECK_FAILED
 
     from flashgpt.training.command import sweep, train
 
@@ -73,7 +81,8 @@ def _command_parser() -> argparse.ArgumentParser:
 
 def _options_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"flashgpt {command}", description=COMMANDS[command], add_help=False)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, such as attention=triton")
+    example = "cases=dense" if command == "bench" else "attention=triton"
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"Hydra overrides, such as {example}")
     parser.add_argument("-h", "--help", action="store_true", help="show the keys, with the overrides applied")
     parser.set_defaults(multirun=False)
     if command == "train":

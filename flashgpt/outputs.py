@@ -3,10 +3,12 @@
 import itertools
 import json
 import math
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from flashgpt.config.bench import BenchConfig
 from flashgpt.config.compose import to_yaml
 from flashgpt.config.schema import TrainConfig
 from flashgpt.errors import UserError
@@ -22,7 +24,7 @@ PICTURE_FILES = ("comparison.png", "loss.png", "parity.png", "scaling.png")
 ALL_FILES = (CONFIG_FILE, RUN_FILE, METRICS_FILE, SAMPLE_FILE, REPORT_FILE, PAGE_FILE, *PICTURE_FILES)
 
 
-def choose_folder(out_dir: str | None, label: str) -> Path:
+def choose_folder(out_dir: str | None, label: str, other_files: Sequence[str] = ()) -> Path:
     """`out_dir` if nothing in it would be overwritten or, with none given, a new folder under outputs/."""
     if out_dir is None:
         return _new_folder(f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}")
@@ -31,15 +33,15 @@ def choose_folder(out_dir: str | None, label: str) -> Path:
     folder = Path(out_dir).expanduser()
     if folder.is_file():
         raise UserError(f"out_dir '{folder}' is a file, not a folder")
-    for name in ALL_FILES:
+    for name in (*ALL_FILES, *other_files):
         if (folder / name).exists():
             raise UserError(f"out_dir '{folder}' already holds {name}, and a run never overwrites: choose another")
     return folder
 
 
-def claim_folder(config: TrainConfig, label: str) -> Path:
+def claim_folder(config: TrainConfig | BenchConfig, label: str, other_files: Sequence[str] = ()) -> Path:
     """Chooses the folder and writes the config into it, exclusively: of two launches at once, only one gets it."""
-    folder = choose_folder(config.out_dir, label)
+    folder = choose_folder(config.out_dir, label, other_files)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / CONFIG_FILE).open("x", encoding="utf-8") as file:
         file.write(to_yaml(config))

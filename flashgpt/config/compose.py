@@ -22,15 +22,16 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from flashgpt.config.bench import BenchConfig
 from flashgpt.config.schema import CompareConfig, TrainConfig
 from flashgpt.errors import UserError
 
 CONF_PACKAGE = "flashgpt.conf"
 GROUPS = ("attention", "model", "data", "optimizer", "device", "experiment")
-SCHEMAS = {"train": TrainConfig, "compare": CompareConfig}
+SCHEMAS = {"train": TrainConfig, "compare": CompareConfig, "bench": BenchConfig}
 
 # Hydra's grammar rejects accents and gives commas, brackets and `${` a meaning, so these values bypass it.
-TEXT_KEYS = ("data.path", "data.pattern", "out_dir", "sample.prompt", "wandb.group", "wandb.name")
+TEXT_KEYS = ("data.path", "data.pattern", "out_dir", "sample.prompt", "wandb.group", "wandb.name", "cases", "redraw")
 QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 
 
@@ -45,8 +46,9 @@ def compose(command: str, overrides: Sequence[str] = ()) -> TrainConfig:
         for_hydra.append("device=cuda")
 
     ConfigStore.instance().store(name=f"{command}_schema", node=schema)
+    package = f"{CONF_PACKAGE}.bench" if command == "bench" else CONF_PACKAGE
     try:
-        with hydra.initialize_config_module(CONF_PACKAGE, version_base="1.3"):
+        with hydra.initialize_config_module(package, version_base="1.3"):
             config = cast(TrainConfig, OmegaConf.to_object(hydra.compose(command, for_hydra)))
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise UserError(_explain(error)) from error
@@ -66,7 +68,7 @@ def group_options(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in (files(CONF_PACKAGE) / group).iterdir())
 
 
-def to_yaml(config: TrainConfig) -> str:
+def to_yaml(config: TrainConfig | BenchConfig) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 

@@ -1,0 +1,1 @@
+"""`flashgpt bench`: the operators, checked and timed beside their peers."""
