@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from flashgpt.kernels.flash.band import Band
 from flashgpt.kernels.flash.schedule import Sizes, Tile
 from flashgpt.kernels.flash.scores import LOG2_E, Rules, Site, drop
 
@@ -78,6 +79,12 @@ def logit_gradients(rules: Rules, site: Site, p: tl.tensor, dp: tl.tensor, delta
 
 
 @triton.jit
-def scale_key_gradients(rules: Rules, dk: tl.tensor, dv: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Apply the factors that the steps left out."""
-    return dk * rules.scale, (dv if rules.dropout is None else dv * rules.dropout.gain)
+def finish_gradient(total: tl.tensor, factor: tl.tensor, band: Band) -> tl.tensor:
+    """Apply the factor that the steps left out. Tokens with nothing to see are padding, and may have held NaN."""
+    return tl.where(band.other_length > 0, total * factor, 0.0)
+
+
+@triton.jit
+def finish_key_gradients(rules: Rules, dk: tl.tensor, dv: tl.tensor, band: Band) -> tuple[tl.tensor, tl.tensor]:
+    gain = 1.0 if rules.dropout is None else rules.dropout.gain
+    return finish_gradient(dk, rules.scale, band), finish_gradient(dv, gain, band)

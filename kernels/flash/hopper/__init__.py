@@ -17,7 +17,7 @@ from flashgpt.kernels.flash.launch import launch
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.portable.rowwise import compute_delta, scale_into
 from flashgpt.kernels.flash.schedule import schedule_tiles
-from flashgpt.kernels.flash.scores import rules_of
+from flashgpt.kernels.flash.scores import Rules, rules_of
 from flashgpt.kernels.problem import Problem
 
 
@@ -26,15 +26,16 @@ def can_address(*tensors: Tensor) -> bool:
 
 
 def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
-    work = workload_of(problem)
+    rules = rules_of(problem)
+    work = workload_of(problem, rules)
     tiles = forward_tiles(work)
     maps = (
         tensor_map(problem.q, 64, work.dim),
         tensor_map(problem.k, tiles.step, work.dim),
-        tensor_map(problem.v, tiles.step, work.value_dim),
-        tensor_map(out, 64, work.value_dim),
+        tensor_map(problem.v, tiles.step, work.dim),
+        tensor_map(out, 64, work.dim),
     )
-    run(forward_kernel, problem, platform, work, tiles, *maps, lse, fill_tail=fill_tail)
+    run(forward_kernel, problem, platform, rules, work, tiles, *maps, lse, fill_tail=fill_tail)
 
 
 def differentiate(
@@ -50,7 +51,8 @@ def differentiate(
     dq, dk, dv = gradients
     if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
         dout = dout.clone(memory_format=torch.contiguous_format)
-    work = workload_of(problem)
+    rules = rules_of(problem)
+    work = workload_of(problem, rules)
     passes = backward_tiles(work)
     dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
     delta = compute_delta(out, dout, lse, dlse, zeroed=dq_sum)
@@ -59,17 +61,17 @@ def differentiate(
         inputs = (
             tensor_map(problem.q, queries, work.dim),
             tensor_map(problem.k, keys, work.dim),
-            tensor_map(problem.v, keys, work.value_dim),
-            tensor_map(dout, queries, work.value_dim),
+            tensor_map(problem.v, keys, work.dim),
+            tensor_map(dout, queries, work.dim),
             lse,
             delta,
         )
         if tiles.by_keys:
-            outputs = (tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.value_dim))
+            outputs = (tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.dim))
             shared = None if dq_sum is None else tensor_map(dq_sum, 64, 64)
-            run(key_gradient_kernel, problem, platform, work, tiles, *inputs, *outputs, shared)
+            run(key_gradient_kernel, problem, platform, rules, work, tiles, *inputs, *outputs, shared)
         else:
-            run(query_gradient_kernel, problem, platform, work, tiles, *inputs, tensor_map(dq, 64, work.dim))
+            run(query_gradient_kernel, problem, platform, rules, work, tiles, *inputs, tensor_map(dq, 64, work.dim))
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
     return delta
@@ -79,13 +81,14 @@ def run(
     kernel: Any,
     problem: Problem,
     platform: Platform,
+    rules: Rules,
     work: Workload,
     tiles: HopperTiles,
     *arguments: object,
     fill_tail: bool = True,
 ) -> None:
     schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=True)
-    rules, q = rules_of(problem), problem.q
+    q = problem.q
     variant = None
     if rules.is_plain:
         variant = (kernel.fn, tiles, work, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)

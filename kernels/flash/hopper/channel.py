@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from flashgpt.kernels.flash.hopper.intrinsics import barrier_arrive, barrier_wait, tma_load
-from flashgpt.kernels.flash.hopper.tensor_maps import allocate_blocks
+from flashgpt.kernels.flash.hopper.tensor_maps import Place, allocate_blocks, coordinates
 
 
 class Channel(NamedTuple):
@@ -73,12 +73,12 @@ def total_bytes(*block_types: Any) -> int:
 
 
 @gluon.jit
-def fill(channel: Channel, slot: gl.tensor, coordinates: gl.tuple) -> None:
+def fill(channel: Channel, slot: gl.tensor, place: Place) -> None:
     """Start the copies into a reserved slot. It counts as full when they have landed."""
     full = channel.full.index(slot)
     mbarrier.expect(full, total_bytes(*[source.block_type for source in channel.sources]))
     for i in gl.static_range(len(channel.sources)):
-        tma_load(channel.sources[i], coordinates, full, channel.buffers[i].index(slot))
+        tma_load(channel.sources[i], coordinates(channel.sources[i], place), full, channel.buffers[i].index(slot))
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ from flashgpt.kernels.flash.band import position_at
 from flashgpt.kernels.flash.hopper.channel import release
 from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, barrier_arrive, barrier_wait, reinterpret, tma_add
 from flashgpt.kernels.flash.hopper.loader import Context
-from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates, place_of
 from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows, stage, zeros
 
 
@@ -87,12 +87,10 @@ def add_dq(
     TILES: gl.constexpr,
 ) -> None:
     ROW: gl.constexpr = 64 * GROUP if TILES.step > 64 else 0
-    place = coordinates(
-        task.sizes, task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False
-    )
+    place = place_of(task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False)
     await_stores()
     stage(exchange.staging[GROUP].index(0), dq)
-    tma_add(exchange.target, place, exchange.staging[GROUP].index(0))
+    tma_add(exchange.target, coordinates(exchange.target, place), exchange.staging[GROUP].index(0))
 
 
 @gluon.jit

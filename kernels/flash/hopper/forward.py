@@ -11,8 +11,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
-from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, STREAM_BARRIERS, await_landing, compute_now
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release, slot_of
+from flashgpt.kernels.flash.hopper.intrinsics import (
+    SPARE_BARRIERS,
+    STREAM_BARRIERS,
+    await_landing,
+    compute_now,
+    round_pairs,
+)
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import REDO, STOP, make_mailbox, next_order, report
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -44,10 +50,11 @@ LARGEST_SUM = gl.constexpr(2.0**100)  # its reciprocal is still a normal number
 
 
 class State(NamedTuple):
-    weights: Any  # of the last step, not yet multiplied with its values
+    weights: Any  # of the last step, rounded, and not yet multiplied with its values
     accumulator: Any
     row_max: Any
     row_sum: Any
+    thread_sums: Any  # the rest of `row_sum`, not yet added across the four threads that share a row
     streamed: Any
 
 
@@ -96,13 +103,15 @@ def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: g
 def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
     keys, values = context.streams
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
-    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)))
+    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)), None)
     products = warpgroup_mma_wait(0, deps=[products])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, 0, products, TILES, True)
     nothing = gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
     weights, row_max, row_sum, _rescale = softmax_step(context.rules, scores, nothing - float("inf"), nothing, False)
-    return State(drop(context.rules, site, weights), zeros(values.buffers[0].shape[2]), row_max, row_sum, streamed + 1)
+    rounded = round_pairs(drop(context.rules, site, weights), q.dtype)
+    accumulator, thread_sums = zeros(values.buffers[0].shape[2]), gl.zeros_like(sum_in_threads(weights))
+    return State(rounded, accumulator, row_max, row_sum, thread_sums, streamed + 1)
 
 
 @gluon.jit
@@ -115,36 +124,37 @@ def next_step(
     TILES: gl.constexpr,
     EXACT: gl.constexpr,
 ) -> State:
+    RESCALES: gl.constexpr = EXACT or not TILES.keeps_max
+    rules = context.rules
     keys, values = context.streams
-    _weights, accumulator, row_max, row_sum, streamed = state
-    previous = as_operand(state.weights, values.buffers[0])
+    rounded, accumulator, row_max, row_sum, thread_sums, streamed = state
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
     k = keys.buffers[0].index(receive(keys, streamed))
+    v = values.buffers[0].index(slot_of(values, streamed - 1))
+    previous = as_operand(rounded, v)
     await_turn(GROUP, TILES)
-    products = start_product(q, k)
-    v = values.buffers[0].index(receive(values, streamed - 1))
+    products = start_product(q, k, None)
+    receive(values, streamed - 1)
     accumulator = warpgroup_mma(previous, v, accumulator, is_async=True)
     pass_turn(GROUP, TILES)
 
     products = warpgroup_mma_wait(1, deps=[products])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, step, products, TILES, EXACT)
-    if EXACT or not TILES.keeps_max:
-        weights, row_max, row_sum, rescale = softmax_step(
-            context.rules, scores, row_max, row_sum, not EXACT and TILES.checked
-        )
+    if RESCALES:
+        weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, TILES.checked and not EXACT)
     else:
-        weights = weigh(context.rules, scores, row_max, True)
-        row_sum += gl.sum(weights, 1)
-    weights = drop(context.rules, site, weights)
+        weights = weigh(rules, scores, row_max, True)
+        thread_sums += sum_in_threads(weights)
+    weights = drop(rules, site, weights)
     if TILES.pin:
-        compute_now(row_sum, streamed)
+        compute_now(row_sum if RESCALES else thread_sums, streamed)
 
     accumulator, previous = warpgroup_mma_wait(0, deps=[accumulator, previous])
     release(values, streamed - 1)
-    if EXACT or not TILES.keeps_max:
-        accumulator *= gl.convert_layout(rescale, gl.SliceLayout(1, accumulator.type.layout))[:, None]
-    return State(weights, accumulator, row_max, row_sum, streamed + 1)
+    if RESCALES:
+        accumulator = scale_rows(accumulator, rescale)
+    return State(round_pairs(weights, v.dtype), accumulator, row_max, row_sum, thread_sums, streamed + 1)
 
 
 @gluon.jit
@@ -153,18 +163,30 @@ def finish(
 ) -> gl.tensor:
     """Write the output and the log-sum-exp. Returns which rows left the range of fp32 on the way."""
     values, tile, rows = context.streams[1], task.tile, rows_of(task, TILES)
-    weights = as_operand(state.weights, values.buffers[0])
     v = values.buffers[0].index(receive(values, state.streamed - 1))
+    weights = as_operand(state.weights, v)
     accumulator = warpgroup_mma(weights, v, state.accumulator, is_async=True)
     free_operands(context, task, TILES)
-    factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, state.row_sum)
+    row_sum = state.row_sum + gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
+    factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, row_sum)
     gl.store(context.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
 
-    accumulator, _ = warpgroup_mma_wait(0, deps=[accumulator, weights])
+    accumulator, weights = warpgroup_mma_wait(0, deps=[accumulator, weights])
     release(values, state.streamed - 1)
-    out = accumulator * gl.convert_layout(factor, gl.SliceLayout(1, accumulator.type.layout))[:, None]
+    out = scale_rows(accumulator, factor)
+    size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)
     write_result(context, task, outlet, out, 0, GROUP, TILES)
     end_task(context, task, TILES)
-    size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)
-    in_range = (size < float("inf")) & (state.row_sum > 0.5) & (state.row_sum < LARGEST_SUM)
+    in_range = (size < float("inf")) & (row_sum > 0.5) & (row_sum < LARGEST_SUM)
     return ~in_range & (rows < tile.q_length)
+
+
+@gluon.jit
+def sum_in_threads(x: gl.tensor) -> gl.tensor:
+    """A thread holds two neighbours out of every eight columns."""
+    return gl.sum(gl.sum(x.reshape([64, x.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout))[:, None]

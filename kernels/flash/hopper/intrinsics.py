@@ -54,9 +54,17 @@ def await_landing() -> None:
 
 @gluon.jit
 def round_pairs(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`x.to(DTYPE)`, here and two at a time. The compiler would delay it, and then shuffle the halves around."""
-    ASM: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(ASM, "=r,r,r", [x], DTYPE.value, is_pure=False, pack=2)
+    """Round to 16 bits, with each pair of neighbours packed into the first one's place.
+
+    Left as 16-bit values, they would be taken apart and put together again whenever they pass through a loop.
+    """
+    ASM: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $3, $2;"
+    return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [x], gl.int32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def unpack_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], DTYPE.value, is_pure=False, pack=2)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from flashgpt.kernels.flash.hopper.dq_exchange import (
     start_dq,
     write_ds,
 )
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, round_pairs
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -47,7 +47,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
 )
 from flashgpt.kernels.flash.schedule import Schedule
 from flashgpt.kernels.flash.scores import Rules, drop
-from flashgpt.kernels.flash.softmax import logit_gradients, probabilities, scale_key_gradients
+from flashgpt.kernels.flash.softmax import finish_key_gradients, logit_gradients, probabilities
 
 
 class Outlets(NamedTuple):
@@ -108,7 +108,7 @@ def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr,
             release_keys(context, task, GROUP)
         else:
             free_operands(context, task, TILES)
-        dk, dv = scale_key_gradients(context.rules, state.dk, state.dv)
+        dk, dv = finish_key_gradients(context.rules, state.dk, state.dv, task.band)
         if TILES.gives_dv:
             write_result(context, task, outlets.dv, dv, 1, GROUP, TILES)
         if TILES.gives_dk:
@@ -163,24 +163,27 @@ def take_step(
     k, v = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
     q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
+    # Reading shared memory is slow while the tensor cores do, so the statistics are read early. Where it is possible,
+    # the products start from them, which saves their registers.
+    offset = context.statistics[0].index(slot).load(COLUMNS)
     await_turn(GROUP, TILES)
-    products = start_product(k, q)
+    products = start_product(k, q, offset if TILES.folds_offset else None)
     if TILES.gives_dk:
-        dp = start_product(v, dout)
+        delta = context.statistics[1].index(slot).load(COLUMNS)
+        dp = start_product(v, dout, delta if TILES.folds_delta else None)
     pass_turn(GROUP, TILES)
 
     products = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[products])
-    offset = context.statistics[0].index(slot).load(COLUMNS)
     scores, damping, site = score_step(context, task, head, step, products, TILES, EDGE)
-    p = probabilities(rules, scores, offset[None, :])
+    p = probabilities(rules, scores, 0.0 if TILES.folds_offset else offset[None, :])
     if TILES.gives_dk:
         if TILES.pin:
             compute_now(p, streamed)
         dp = warpgroup_mma_wait(0, deps=[dp])
-        delta = context.statistics[1].index(slot).load(COLUMNS)
-        ds = as_operand(logit_gradients(rules, site, p, dp, delta[None, :]) * damping, q)
+        ds = logit_gradients(rules, site, p, dp, 0.0 if TILES.folds_delta else delta[None, :]) * damping
+        ds = as_operand(round_pairs(ds, q.dtype), q)
     if TILES.gives_dv:
-        kept = as_operand(drop(rules, site, p), dout)
+        kept = as_operand(round_pairs(drop(rules, site, p), q.dtype), dout)
 
     if TILES.adds_dq and not FIRST:
         dq = start_dq(context, task, exchange, streamed - 1, GROUP, TILES)

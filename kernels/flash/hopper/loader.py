@@ -9,9 +9,9 @@ from flashgpt.kernels.flash.band import band_of, position_at, walk_of
 from flashgpt.kernels.flash.hopper.channel import Channel, fill, reserve
 from flashgpt.kernels.flash.hopper.intrinsics import sync_warps
 from flashgpt.kernels.flash.hopper.mailbox import REDO, SLOTS, STOP, WORK, has_failed, post, read_tile, vector_layout
-from flashgpt.kernels.flash.hopper.tensor_maps import coordinates
+from flashgpt.kernels.flash.hopper.tensor_maps import place_of
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, count_tiles, find_tile, row_index, sizes_of
-from flashgpt.kernels.flash.scores import Rules
+from flashgpt.kernels.flash.scores import LOG2_E, Rules
 from flashgpt.kernels.flash.softmax import load_statistics
 
 
@@ -72,17 +72,25 @@ def next_index(schedule: Schedule, taken: gl.tensor) -> gl.tensor:
 def load_tile(
     context: Context, sizes: Sizes, tile: Tile, count: gl.tensor, streamed: gl.tensor, TILES: gl.constexpr
 ) -> gl.tensor:
+    # The own rows go first, unless their slot is held until the previous tile ends: that would hold up the stream.
+    OWN_FIRST: gl.constexpr = TILES.own_slots > 1 or TILES.in_registers
+    if OWN_FIRST:
+        load_own_rows(context.own, tile, count, TILES.groups, TILES.by_keys)
     walk = walk_of(band_of(sizes, tile, TILES.by_keys), tile.first, TILES.rows, TILES.step)
     for member in range(sizes.group if TILES.by_keys else 1):
         head = tile.head * sizes.group + member if TILES.by_keys else tile.head // sizes.group
         for step in range(walk.steps):
             load_step(context, sizes, tile, head, position_at(walk, step, TILES.step), streamed, TILES)
             streamed += 1
-            if member + step == 0:  # only now: the previous tile holds its own rows longer than any step's
-                for group in gl.static_range(gl.constexpr(TILES.groups)):
-                    place = coordinates(sizes, tile, tile.head, tile.first + 64 * group, 0, TILES.by_keys)
-                    fill(context.own, reserve(context.own, count * TILES.groups + group), place)
+            if not OWN_FIRST and member + step == 0:
+                load_own_rows(context.own, tile, count, TILES.groups, TILES.by_keys)
     return streamed
+
+
+@gluon.jit
+def load_own_rows(own: Channel, tile: Tile, count: gl.tensor, GROUPS: gl.constexpr, BY_KEYS: gl.constexpr) -> None:
+    for group in gl.static_range(GROUPS):
+        fill(own, reserve(own, count * GROUPS + group), place_of(tile, tile.head, tile.first + 64 * group, 0, BY_KEYS))
 
 
 @gluon.jit
@@ -95,16 +103,19 @@ def load_step(
     count: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
-    place = coordinates(sizes, tile, head, position, 0, not TILES.by_keys)
     if TILES.by_keys:
         # These start anywhere, but TMA wants 16-byte alignment. Their latency passes in the wait for the slot.
         queries = position + gl.arange(0, TILES.step, vector_layout(1))
         index = row_index(sizes, tile, head, queries)
-        statistics = load_statistics(context.rules, context.lse, context.delta, index, queries < tile.q_length)
+        offset, delta = load_statistics(context.rules, context.lse, context.delta, index, queries < tile.q_length)
+        if TILES.folds_offset:
+            offset *= -1 / (context.rules.unit * LOG2_E)
+        if TILES.folds_delta:
+            delta = -delta
     for i in gl.static_range(len(context.streams)):
         slot = reserve(context.streams[i], count)
         if TILES.by_keys:
-            context.statistics[0].index(slot).store(statistics[0])
-            context.statistics[1].index(slot).store(statistics[1])
+            context.statistics[0].index(slot).store(offset)
+            context.statistics[1].index(slot).store(delta)
             sync_warps()
-        fill(context.streams[i], slot, place)
+        fill(context.streams[i], slot, place_of(tile, head, position, 0, not TILES.by_keys))

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, round_pairs
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -30,7 +30,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
 )
 from flashgpt.kernels.flash.schedule import Schedule, row_index
 from flashgpt.kernels.flash.scores import Rules
-from flashgpt.kernels.flash.softmax import load_statistics, logit_gradients, probabilities
+from flashgpt.kernels.flash.softmax import finish_gradient, load_statistics, logit_gradients, probabilities
 
 
 @gluon.jit
@@ -67,7 +67,7 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
         for step in range(walk.edges, walk.steps):
             dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, False)
         free_operands(context, task, TILES)
-        write_result(context, task, outlet, dq * context.rules.scale, 0, GROUP, TILES)
+        write_result(context, task, outlet, finish_gradient(dq, context.rules.scale, task.band), 0, GROUP, TILES)
         end_task(context, task, TILES)
         release(context.mailbox, count)
         count, streamed = count + 1, streamed + walk.steps
@@ -92,8 +92,8 @@ def take_step(
     slot = receive(stream, streamed)
     k, v = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
     await_turn(GROUP, TILES)
-    products = start_product(q, k)
-    dp = start_product(dout, v)
+    products = start_product(q, k, None)
+    dp = start_product(dout, v, None)
     pass_turn(GROUP, TILES)
 
     products = warpgroup_mma_wait(1, deps=[products])
@@ -102,7 +102,7 @@ def take_step(
     if TILES.pin:
         compute_now(p, streamed)
     dp = warpgroup_mma_wait(0, deps=[dp])
-    ds = as_operand(logit_gradients(context.rules, site, p, dp, delta[:, None]), k)
+    ds = as_operand(round_pairs(logit_gradients(context.rules, site, p, dp, delta[:, None]), k.dtype), k)
     dq, ds = warpgroup_mma_wait(0, deps=[warpgroup_mma(ds, k, dq, is_async=True), ds])
     release(stream, streamed)
     return dq

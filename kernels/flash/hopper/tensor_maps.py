@@ -1,11 +1,18 @@
 """Strided tensors as the copy engine (TMA) sees them, with the hardware keeping each copy inside its sequence.
 
-TMA reads zeros beyond the end of an axis and drops writes there. To make that the end of a *sequence*, the token axis
-is given twice, and the base is moved back by its whole length L. Row r of a sequence with n rows from s is then
-(s + n, L - n + r): the two coordinates add up to the right address, and the second leaves its axis exactly at r = n.
+TMA reads zeros beyond the end of an axis and drops writes there. To make that the end of a *sequence*, a map has the
+axes (wrap, head, end, row, column), and row r of a sequence with n rows from token s is found as follows:
+
+    row  = FAR - n + r    on an axis of size FAR, which it leaves exactly at r = n
+    end  = s + n          so that the two add up to token s + r + FAR; this axis also steps over batch rows
+    wrap = FAR            with a stride that takes the FAR tokens off again, modulo 2^64
+
+Moving the base back would save an axis, but loads fault if the base is not valid memory.
 """
 
 import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,16 +22,44 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from flashgpt.kernels.flash.launch import Pointer
-from flashgpt.kernels.flash.schedule import Sizes, Tile
+from flashgpt.kernels.flash.schedule import Tile
 
 TensorMap = tma.tensor_descriptor  # inside a kernel
 
+FAR = gl.constexpr(2**30)
 ALIGNMENT = 8  # 16 bytes, in elements
 
 
+class Place(NamedTuple):
+    """The corner of a block, in terms that hold for every tensor of queries, or of keys."""
+
+    batch: Any
+    head: Any
+    end: Any
+    row: Any
+    column: Any
+
+
 def is_addressable(x: Tensor) -> bool:
-    batch, head, row, column = x.stride()
-    return x.itemsize == 2 and column == 1 and not (batch | head | row | x.shape[3] | x.data_ptr() // 2) % ALIGNMENT
+    return x.itemsize == 2 and x.data_ptr() % 16 == 0 and axes_of(x.shape, x.stride()) is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def axes_of(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], list[int]] | None:
+    """The sizes and strides of the map, if there is one."""
+    batch, _, length, dim = shape
+    batch_stride, head_stride, row_stride, column_stride = (
+        stride * (size > 1) for size, stride in zip(shape, strides, strict=True)
+    )
+    if column_stride != 1 or (batch_stride | head_stride | row_stride | dim) % ALIGNMENT:
+        return None
+    unit = math.gcd(batch_stride, row_stride) or ALIGNMENT
+    batch_step, row_step, far = batch_stride // unit, row_stride // unit, FAR.value
+    if batch * batch_step + length * row_step >= far or row_stride >= 2**64 // far:
+        return None
+    # The first two sizes bound nothing, so they carry the steps along `end` to the kernel.
+    sizes = [far + 1 + row_step, far + batch_step, far, far, dim]
+    return sizes, [2**64 // far - row_stride, head_stride, unit, row_stride, 1]
 
 
 def tensor_map(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -35,25 +70,15 @@ def tensor_map(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
 def describe(
     address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], rows: int, columns: int
 ) -> TensorDescriptor:
-    batch, heads, length, dim = shape
-    batch_stride, head_stride, row_stride, _ = strides
-    return TensorDescriptor(
-        Pointer(address - length * row_stride * dtype.itemsize, dtype),
-        [batch, heads, length + 1, length, dim],
-        [batch_stride, head_stride, row_stride, row_stride, 1],
-        [1, 1, 1, rows, columns],
-        map_layout(columns, 8 * dtype.itemsize),
-    )
+    axes = axes_of(shape, strides)
+    assert axes is not None
+    layout = block_layout(columns, 8 * dtype.itemsize, 5)
+    return TensorDescriptor(Pointer(address, dtype), *axes, [1, 1, 1, rows, columns], layout)
 
 
 @gluon.constexpr_function
 def block_layout(columns: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank)
-
-
-@functools.cache
-def map_layout(columns: int, bits: int) -> gl.NVMMASharedLayout:
-    return block_layout(columns, bits, 5)
 
 
 @gluon.jit
@@ -65,10 +90,12 @@ def allocate_blocks(source: TensorMap, COUNT: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def coordinates(
-    sizes: Sizes, tile: Tile, head: gl.tensor, row: gl.tensor, column: gl.tensor, OF_KEYS: gl.constexpr
-) -> gl.tuple:
-    if OF_KEYS:
-        return tile.batch, head, tile.k_start + tile.k_length, sizes.keys - tile.k_length + row, column
-    else:
-        return tile.batch, head, tile.q_start + tile.q_length, sizes.queries - tile.q_length + row, column
+def place_of(tile: Tile, head: gl.tensor, row: gl.tensor, column: gl.tensor, OF_KEYS: gl.constexpr) -> Place:
+    start, length = (tile.k_start, tile.k_length) if OF_KEYS else (tile.q_start, tile.q_length)
+    return Place(tile.batch, head, start + length, FAR - length + row, column)
+
+
+@gluon.jit
+def coordinates(source: TensorMap, place: Place) -> gl.tuple:
+    row_step, batch_step = source.shape[0] - (FAR + 1), source.shape[1] - FAR
+    return FAR, place.head, place.batch * batch_step + place.end * row_step, place.row, place.column

@@ -13,13 +13,13 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
     TURN_BARRIERS,
     barrier_arrive,
     barrier_wait,
-    round_pairs,
     sync_warps,
     tma_store,
+    unpack_pairs,
 )
 from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.mailbox import read_tile
-from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates, place_of
 from flashgpt.kernels.flash.schedule import Sizes, Tile, sizes_of
 from flashgpt.kernels.flash.scores import Rows, Site, score
 
@@ -90,7 +90,7 @@ def own_rows(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.conste
         return task.operands
     else:
         # A zero that the compiler cannot see, or it would keep every operand address in registers across the loop.
-        slot = slot_of(context.own, task.count * TILES.groups) + GROUP + (streamed >> 31)
+        slot = slot_of(context.own, task.count * TILES.groups) + GROUP + (streamed >> 31 if TILES.by_keys else 0)
         return [buffer.index(slot) for buffer in context.own.buffers]
 
 
@@ -128,15 +128,18 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_product(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    """Start a @ b.T."""
-    return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
+def start_product(a: gl.tensor, b: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
+    """Start a @ b.T, plus `row` in every row unless that is None."""
+    if row is None:
+        return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
+    else:
+        return warpgroup_mma(a, b.permute((1, 0)), gl.broadcast(row[None, :], zeros(b.shape[0]))[0], is_async=True)
 
 
 @gluon.jit
-def as_operand(x: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    """`x`, rounded and laid out to be multiplied with blocks like `b`. No data moves between threads."""
-    return gl.convert_layout(round_pairs(x, b.dtype), operand_layout(b.shape[len(b.shape) - 1]))
+def as_operand(pairs: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """The result of `round_pairs`, ready to be multiplied with `b`. No data moves between threads."""
+    return gl.convert_layout(unpack_pairs(pairs, b.dtype), operand_layout(b.shape[1]))
 
 
 @gluon.jit
@@ -197,7 +200,8 @@ def write_result(
         buffer = context.own.buffers[OWN_BUFFER].index(slot_of(context.own, task.own_count))
     await_stores()
     stage(buffer, values)
-    tma_store(outlet.target, coordinates(task.sizes, task.tile, task.tile.head, task.first, 0, TILES.by_keys), buffer)
+    place = place_of(task.tile, task.tile.head, task.first, 0, TILES.by_keys)
+    tma_store(outlet.target, coordinates(outlet.target, place), buffer)
 
 
 @gluon.jit

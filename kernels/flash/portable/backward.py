@@ -15,7 +15,13 @@ from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_ro
 from flashgpt.kernels.flash.portable.program import has_tile, open_tile
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
 from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
-from flashgpt.kernels.flash.softmax import load_statistics, logit_gradients, probabilities, scale_key_gradients
+from flashgpt.kernels.flash.softmax import (
+    finish_gradient,
+    finish_key_gradients,
+    load_statistics,
+    logit_gradients,
+    probabilities,
+)
 
 
 class Saved(NamedTuple):
@@ -80,7 +86,8 @@ def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out
             position = position_at(walk, step, TILES.step)
             ds, damping, k = query_step(rules, saved, rows, queries, position, TILES, not INNER)
             dq = multiply(ds * damping, k, dq, TILES)
-    store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, dq * rules.scale)
+    dq = finish_gradient(dq, rules.scale, rows.band)
+    store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, dq)
 
 
 @triton.jit
@@ -109,6 +116,6 @@ def key_gradient_kernel(
                 ds = logit_gradients(rules, site, p, multiply(v, dout.T, None, TILES), delta[None, :])
                 dv = multiply(drop(rules, site, p), dout, dv, TILES)
                 dk = multiply(ds * damping, q, dk, TILES)
-    dk, dv = scale_key_gradients(rules, dk, dv)
+    dk, dv = finish_key_gradients(rules, dk, dv, rows.band)
     store_rows(dk_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dk)
     store_rows(dv_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dv)

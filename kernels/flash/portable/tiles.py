@@ -67,6 +67,8 @@ def portable_tiles(
             step = min(step, 32)  # the matrix's block needs registers too
         if dtype == torch.float32 and platform.shared_bytes < LARGE_SHARED_MEMORY and rows > 64:
             rows, warps = 64, 4
+        if precision == "bf16x6" and platform.arch.startswith("sm_10"):
+            rows, warps = min(rows, 32), 4  # more rows would go through tensor memory, which the parts overflow
         own_bytes = own_tensors * rows * width * dtype.itemsize
         step_bytes = 2 * step * width * dtype.itemsize + reads_matrix * rows * step * 5
         if precision == "bf16x6":  # the parts are kept beside the whole
