@@ -89,8 +89,10 @@ def own_rows(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.conste
     if TILES.in_registers:
         return task.operands
     else:
-        # A zero that the compiler cannot see, or it would keep every operand address in registers across the loop.
-        slot = slot_of(context.own, task.count * TILES.groups) + GROUP + (streamed >> 31 if TILES.by_keys else 0)
+        slot = slot_of(context.own, task.count * TILES.groups) + GROUP
+        if TILES.by_keys or context.own.buffers[0].shape[2] > 128:
+            # A zero that the compiler cannot see, or it would spend scarce registers on every operand's address.
+            slot += streamed >> 31
         return [buffer.index(slot) for buffer in context.own.buffers]
 
 
