@@ -39,6 +39,7 @@ def backward(
     if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
         dk.zero_()
         dv.zero_()
+    dlse = None if dlse is None else dlse.contiguous()
     with current(device):
         delta = family_of(problem, platform).differentiate(problem, platform, out, lse, dout, dlse, (dq, dk, dv))
         dbias = portable.bias_gradient(problem, platform, lse, dout, delta) if bias_grad else None

@@ -51,15 +51,35 @@ def finish_rows(
 
 
 @triton.jit
+def delta_of(out: tl.tensor, dout: tl.tensor) -> tl.tensor:
+    return tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
+
+
+@triton.jit
+def store_delta(
+    total: tl.tensor, lse: tl.tensor, dlse: tl.tensor, delta: tl.tensor, index: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Complete `delta_of` with the gradient of the log-sum-exp, if there is one; store and return it."""
+    if dlse is not None:
+        total -= tl.load(dlse + index, inside)
+    total = tl.where(tl.load(lse + index, inside, -float("inf")) == -float("inf"), 0.0, total)
+    tl.store(delta + index, total, inside)
+    return total
+
+
+@triton.jit
+def load_offset(rules: Rules, lse: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Each query's log-sum-exp, as `probabilities` takes it."""
+    offset = tl.load(lse + index, inside, -float("inf"))
+    offset = tl.where(offset == -float("inf"), float("inf"), offset)  # a query that sees nothing weighs nothing
+    return offset * LOG2_E if rules.bias is None else offset
+
+
+@triton.jit
 def load_statistics(
     rules: Rules, lse: tl.tensor, delta: tl.tensor, index: tl.tensor, inside: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What the backward pass needs for each query: the `offset` of `probabilities`, and delta."""
-    offset = tl.load(lse + index, inside, -float("inf"))
-    offset = tl.where(offset == -float("inf"), float("inf"), offset)  # a query that sees nothing weighs nothing
-    if rules.bias is None:
-        offset *= LOG2_E
-    return offset, tl.load(delta + index, inside, 0.0)
+    return load_offset(rules, lse, index, inside), tl.load(delta + index, inside, 0.0)
 
 
 @triton.jit

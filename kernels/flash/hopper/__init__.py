@@ -55,7 +55,7 @@ def differentiate(
     work = workload_of(problem, rules)
     passes = backward_tiles(work)
     dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
-    delta = compute_delta(out, dout, lse, dlse, zeroed=dq_sum)
+    delta = torch.empty_like(lse) if passes[0].finds_delta else compute_delta(out, dout, lse, dlse, zeroed=dq_sum)
     for tiles in passes:
         queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
         inputs = (
@@ -71,7 +71,9 @@ def differentiate(
             shared = None if dq_sum is None else tensor_map(dq_sum, 64, 64)
             run(key_gradient_kernel, problem, platform, rules, work, tiles, *inputs, *outputs, shared)
         else:
-            run(query_gradient_kernel, problem, platform, rules, work, tiles, *inputs, tensor_map(dq, 64, work.dim))
+            for_delta = (tensor_map(out, 64, work.dim), dlse) if tiles.finds_delta else (None, None)
+            others = (*for_delta, tensor_map(dq, 64, work.dim))
+            run(query_gradient_kernel, problem, platform, rules, work, tiles, *inputs, *others, reusable=dlse is None)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
     return delta
@@ -86,11 +88,12 @@ def run(
     tiles: HopperTiles,
     *arguments: object,
     fill_tail: bool = True,
+    reusable: bool = True,
 ) -> None:
     schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=True)
     q = problem.q
     variant = None
-    if rules.is_plain:
+    if reusable and rules.is_plain:
         variant = (kernel.fn, tiles, work, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
     programs = min(count, platform.processors)
     launch(kernel, programs, schedule, rules, *arguments, tiles, variant=variant, maxnreg=tiles.launch_registers)

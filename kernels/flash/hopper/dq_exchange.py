@@ -9,16 +9,24 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from flashgpt.kernels.flash.band import position_at
 from flashgpt.kernels.flash.hopper.channel import release
-from flashgpt.kernels.flash.hopper.intrinsics import SPARE_BARRIERS, barrier_arrive, barrier_wait, reinterpret, tma_add
+from flashgpt.kernels.flash.hopper.intrinsics import (
+    SPARE_BARRIERS,
+    barrier_arrive,
+    barrier_wait,
+    reinterpret,
+    sync_warps,
+    tma_add,
+)
 from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates, place_of
-from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows, stage, zeros
+from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows, zeros
 
 
 class Exchange(NamedTuple):
@@ -77,20 +85,22 @@ def start_dq(
 
 
 @gluon.jit
-def add_dq(
-    task: Task,
-    exchange: Exchange,
-    dq: gl.tensor,
-    head: gl.tensor,
-    step: gl.tensor,
-    GROUP: gl.constexpr,
-    TILES: gl.constexpr,
-) -> None:
-    ROW: gl.constexpr = 64 * GROUP if TILES.step > 64 else 0
-    place = place_of(task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False)
+def stage_dq(exchange: Exchange, dq: gl.tensor, GROUP: gl.constexpr) -> None:
     await_stores()
-    stage(exchange.staging[GROUP].index(0), dq)
-    tma_add(exchange.target, coordinates(exchange.target, place), exchange.staging[GROUP].index(0))
+    exchange.staging[GROUP].index(0).store(dq)
+
+
+@gluon.jit
+def send_dq(
+    task: Task, exchange: Exchange, head: gl.tensor, step: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr
+) -> None:
+    """Add the staged share of `step` to the sum. The later this comes, the less the fence has to wait for."""
+    if step >= 0:
+        ROW: gl.constexpr = 64 * GROUP if TILES.step > 64 else 0
+        place = place_of(task.tile, head, position_at(task.walk, step, TILES.step) + ROW, 64 * GROUP - ROW, False)
+        fence_async_shared()
+        sync_warps()
+        tma_add(exchange.target, coordinates(exchange.target, place), exchange.staging[GROUP].index(0))
 
 
 @gluon.jit
@@ -103,9 +113,11 @@ def flush_dq(
     GROUP: gl.constexpr,
     TILES: gl.constexpr,
 ) -> None:
-    """The last step's share."""
-    dq = warpgroup_mma_wait(0, deps=[start_dq(context, task, exchange, count, GROUP, TILES)])
-    add_dq(task, exchange, dq, head, task.walk.steps - 1, GROUP, TILES)
+    """The shares of the last two steps."""
+    dq = start_dq(context, task, exchange, count, GROUP, TILES)
+    send_dq(task, exchange, head, task.walk.steps - 2, GROUP, TILES)
+    stage_dq(exchange, warpgroup_mma_wait(0, deps=[dq]), GROUP)
+    send_dq(task, exchange, head, task.walk.steps - 1, GROUP, TILES)
 
 
 @gluon.jit

@@ -13,16 +13,17 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
 from flashgpt.kernels.flash.hopper.dq_exchange import (
     Exchange,
-    add_dq,
     flush_dq,
     lend_staging,
     make_exchange,
     publish_ds,
     release_keys,
+    send_dq,
+    stage_dq,
     start_dq,
     write_ds,
 )
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, round_pairs
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, own_copies, round_pairs
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -101,9 +102,8 @@ def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr,
         task = begin_task(context, count, GROUP, TILES)
         state = State(zeros(context.own.buffers[0].shape[2]), zeros(context.own.buffers[1].shape[2]), streamed)
         for member in range(task.sizes.group):
-            state = walk_head(
-                context, task, outlets.dq, state, task.tile.head * task.sizes.group + member, GROUP, TILES
-            )
+            head = task.tile.head * task.sizes.group + member
+            state = walk_head(context, task, outlets.dq, state, head, GROUP, TILES)
         if TILES.adds_dq:
             release_keys(context, task, GROUP)
         else:
@@ -145,6 +145,11 @@ def walk_head(
 
 
 @gluon.jit
+def in_every_row(row: gl.tensor) -> gl.tensor:
+    return own_copies(gl.broadcast(row, zeros(row.shape[1]))[0])
+
+
+@gluon.jit
 def take_step(
     context: Context,
     task: Task,
@@ -157,30 +162,33 @@ def take_step(
     EDGE: gl.constexpr,
     FIRST: gl.constexpr,
 ) -> State:
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, product_layout(TILES.step))
     rules, stream = context.rules, context.streams[0]
     dk, dv, streamed = state
     k, v = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
     q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
-    # Reading shared memory is slow while the tensor cores do, so the statistics are read early. Where it is possible,
-    # the products start from them, which saves their registers.
-    offset = context.statistics[0].index(slot).load(COLUMNS)
+    # Reading shared memory is slow while the tensor cores do. So the statistics are read first and, where the options
+    # allow it, the products start from them, which costs no registers.
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, product_layout(TILES.step))
+    offset, delta = [buffer.index(slot).load(COLUMNS)[None, :] for buffer in context.statistics]
+    products = in_every_row(offset) if TILES.folds_offset else None
+    dp = in_every_row(delta) if TILES.folds_delta else None
     await_turn(GROUP, TILES)
-    products = start_product(k, q, offset if TILES.folds_offset else None)
+    products = start_product(k, q, products)
     if TILES.gives_dk:
-        delta = context.statistics[1].index(slot).load(COLUMNS)
-        dp = start_product(v, dout, delta if TILES.folds_delta else None)
+        dp = start_product(v, dout, dp)
     pass_turn(GROUP, TILES)
+    if TILES.adds_dq and not FIRST:
+        send_dq(task, exchange, head, step - 2, GROUP, TILES)
 
     products = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[products])
     scores, damping, site = score_step(context, task, head, step, products, TILES, EDGE)
-    p = probabilities(rules, scores, 0.0 if TILES.folds_offset else offset[None, :])
+    p = probabilities(rules, scores, 0.0 if TILES.folds_offset else offset)
     if TILES.gives_dk:
         if TILES.pin:
             compute_now(p, streamed)
         dp = warpgroup_mma_wait(0, deps=[dp])
-        ds = logit_gradients(rules, site, p, dp, 0.0 if TILES.folds_delta else delta[None, :]) * damping
+        ds = logit_gradients(rules, site, p, dp, 0.0 if TILES.folds_delta else delta) * damping
         ds = as_operand(round_pairs(ds, q.dtype), q)
     if TILES.gives_dv:
         kept = as_operand(round_pairs(drop(rules, site, p), q.dtype), dout)
@@ -194,11 +202,12 @@ def take_step(
     if TILES.gives_dk:
         dk = warpgroup_mma(ds, q, dk, is_async=True)
     if TILES.adds_dq:
-        if FIRST:
-            fence_async_shared()
-        else:
-            add_dq(task, exchange, warpgroup_mma_wait(2, deps=[dq]), head, step - 1, GROUP, TILES)
+        fence_async_shared()
+        if not FIRST:
+            dq = warpgroup_mma_wait(2, deps=[dq])
         publish_ds(streamed, GROUP)
+        if not FIRST:
+            stage_dq(exchange, dq, GROUP)
     if TILES.gives_dv:
         dv, kept = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[dv, kept])
     if TILES.gives_dk:

@@ -10,7 +10,6 @@ from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
 from flashgpt.kernels.flash.hopper.warpgroup import (
-    Outlet,
     Task,
     as_operand,
     await_turn,
@@ -19,6 +18,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     free_operands,
     make_outlet,
     open_turns,
+    operand_layout,
     own_rows,
     pass_turn,
     rows_of,
@@ -30,7 +30,15 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
 )
 from flashgpt.kernels.flash.schedule import Schedule, row_index
 from flashgpt.kernels.flash.scores import Rules
-from flashgpt.kernels.flash.softmax import finish_gradient, load_statistics, logit_gradients, probabilities
+from flashgpt.kernels.flash.softmax import (
+    delta_of,
+    finish_gradient,
+    load_offset,
+    load_statistics,
+    logit_gradients,
+    probabilities,
+    store_delta,
+)
 
 
 @gluon.jit
@@ -43,24 +51,27 @@ def query_gradient_kernel(
     dout: TensorMap,
     lse: gl.tensor,
     delta: gl.tensor,
+    out: TensorMap,
+    dlse: gl.tensor,
     dq: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
-    own = make_channel((q, dout), TILES.own_slots * TILES.groups, 1)
+    """Given `out`, it also computes delta, for itself and for the kernel that follows."""
+    own = make_channel((q, dout, out) if TILES.finds_delta else (q, dout), TILES.own_slots * TILES.groups, 1)
     stream = make_stream((k, v), TILES.stages, TILES.groups, STREAM_BARRIERS)
     context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), lse, delta, None)
-    split_roles(differentiate_tiles, load_tiles, context, make_outlet(dq, TILES), TILES)
+    extras = (make_outlet(dq, TILES), dlse)
+    split_roles(differentiate_tiles, load_tiles, context, extras, TILES)
 
 
 @gluon.jit
-def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+def differentiate_tiles(context: Context, extras: gl.tuple, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    outlet, dlse = extras
     open_turns(GROUP, TILES)
     count, streamed = 0, 0
     while next_order(context.mailbox, count) != STOP:
         task = begin_task(context, count, GROUP, TILES)
-        rows, walk = rows_of(task, TILES), task.walk
-        index = row_index(task.sizes, task.tile, task.tile.head, rows)
-        statistics = load_statistics(context.rules, context.lse, context.delta, index, rows < task.tile.q_length)
+        walk, statistics = task.walk, statistics_of(context, task, dlse, GROUP, TILES)
         dq = zeros(outlet.target.block_type.shape[4])
         for step in range(walk.edges):
             dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, True)
@@ -72,6 +83,21 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
         release(context.mailbox, count)
         count, streamed = count + 1, streamed + walk.steps
     tma.store_wait(0)
+
+
+@gluon.jit
+def statistics_of(context: Context, task: Task, dlse: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tuple:
+    rows = rows_of(task, TILES)
+    index, inside = row_index(task.sizes, task.tile, task.tile.head, rows), rows < task.tile.q_length
+    if TILES.finds_delta:
+        offset = load_offset(context.rules, context.lse, index, inside)
+        _q, dout, out = own_rows(context, task, task.count, GROUP, TILES)
+        if not TILES.in_registers:
+            dout, out = dout.load(operand_layout(TILES.step)), out.load(operand_layout(TILES.step))
+        total = gl.convert_layout(delta_of(out, dout), rows.type.layout)
+        return offset, store_delta(total, context.lse, dlse, context.delta, index, inside)
+    else:
+        return load_statistics(context.rules, context.lse, context.delta, index, inside)
 
 
 @gluon.jit
@@ -88,12 +114,12 @@ def take_step(
 ) -> gl.tensor:
     stream = context.streams[0]
     offset, delta = statistics
-    q, dout = own_rows(context, task, streamed, GROUP, TILES)
+    own = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
     k, v = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
     await_turn(GROUP, TILES)
-    products = start_product(q, k, None)
-    dp = start_product(dout, v, None)
+    products = start_product(own[0], k, None)
+    dp = start_product(own[1], v, None)
     pass_turn(GROUP, TILES)
 
     products = warpgroup_mma_wait(1, deps=[products])

@@ -40,6 +40,8 @@ class HopperTiles:
     # The forward pass
     keeps_max: bool = False  # inner steps keep the maximum that the edges found
     checked: bool = False  # inner steps cut corners, so a tile may have to be done again
+    # The gradient of the queries
+    finds_delta: bool = False
     # The gradients of keys and values
     by_keys: bool = False
     gives_dk: bool = True
@@ -107,5 +109,5 @@ def backward_tiles(work: Workload) -> tuple[HopperTiles, ...]:
     if work.long and not work.deterministic and work.dim * step == 2 * 64 * 64:  # 64 x 64 of dq for each warpgroup
         return (replace(keys, stages=3 if step == 64 else 2, adds_dq=True),)
     if work.dim == 128:
-        return HopperTiles(step, stages=4, in_registers=True), keys
-    return HopperTiles(step, stages=4, own_slots=2), replace(keys, own_slots=2)
+        return HopperTiles(step, stages=3, in_registers=True, finds_delta=True), keys
+    return HopperTiles(step, stages=3, own_slots=2, finds_delta=True), replace(keys, own_slots=2)

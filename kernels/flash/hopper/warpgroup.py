@@ -130,12 +130,12 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_product(a: gl.tensor, b: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
-    """Start a @ b.T, plus `row` in every row unless that is None."""
-    if row is None:
+def start_product(a: gl.tensor, b: gl.shared_memory_descriptor, start: gl.tensor) -> gl.tensor:
+    """Start a @ b.T, on top of `start` unless that is None."""
+    if start is None:
         return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
     else:
-        return warpgroup_mma(a, b.permute((1, 0)), gl.broadcast(row[None, :], zeros(b.shape[0]))[0], is_async=True)
+        return warpgroup_mma(a, b.permute((1, 0)), start, is_async=True)
 
 
 @gluon.jit

@@ -30,7 +30,8 @@ def choose_tiles(problem: Problem, platform: Platform) -> PortableChoice:
 
 
 def run(kernel: object, programs: int, tiles: PortableTiles, *arguments: object) -> None:
-    launch(kernel, programs, *arguments, tiles, num_warps=tiles.warps, num_stages=tiles.stages)
+    arch = {} if tiles.arch is None else {"arch": tiles.arch}
+    launch(kernel, programs, *arguments, tiles, num_warps=tiles.warps, num_stages=tiles.stages, **arch)
 
 
 def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:

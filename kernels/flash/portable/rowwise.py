@@ -10,6 +10,7 @@ from torch import Tensor
 from flashgpt.kernels.flash.launch import View, cdiv, launch, padded, view
 from flashgpt.kernels.flash.platform import INTERPRETED
 from flashgpt.kernels.flash.portable.blocks import load_rows, store_rows
+from flashgpt.kernels.flash.softmax import delta_of, store_delta
 
 BLOCK_ELEMENTS = 1 << 15 if INTERPRETED else 1 << 12
 
@@ -17,8 +18,7 @@ BLOCK_ELEMENTS = 1 << 15 if INTERPRETED else 1 << 12
 def compute_delta(out: Tensor, dout: Tensor, lse: Tensor, dlse: Tensor | None, zeroed: Tensor | None = None) -> Tensor:
     """sum(out * dout) - dlse for each query. The same pass clears `zeroed`, which is shaped like `out`."""
     delta = torch.empty_like(lse)
-    dlse_view = None if dlse is None else view(dlse.unsqueeze(3))
-    run(delta_kernel, out, view(dout), lse, dlse_view, delta, None if zeroed is None else view(zeroed))
+    run(delta_kernel, out, view(dout), lse, dlse, delta, None if zeroed is None else view(zeroed))
     return delta
 
 
@@ -44,7 +44,7 @@ def delta_kernel(
     out: View,
     dout: View,
     lse: tl.tensor,
-    dlse: View,
+    dlse: tl.tensor,
     delta: tl.tensor,
     zeroed: View,
     heads: tl.tensor,
@@ -54,12 +54,9 @@ def delta_kernel(
 ) -> None:
     batch, head, rows = find_rows(heads, length, ROWS)
     index = (batch * heads + head).to(tl.int64) * length + rows
-    sees_nothing = tl.load(lse + index, rows < length) == -float("inf")
-    out_block = load_rows(out, batch, head, 0, length, rows, WIDTH).to(tl.float32)
-    total = tl.sum(out_block * load_rows(dout, batch, head, 0, length, rows, WIDTH).to(tl.float32), 1)
-    if dlse is not None:
-        total -= tl.reshape(load_rows(dlse, batch, head, 0, length, rows, 1), [ROWS])
-    tl.store(delta + index, tl.where(sees_nothing, 0.0, total), rows < length)
+    out_block = load_rows(out, batch, head, 0, length, rows, WIDTH)
+    total = delta_of(out_block, load_rows(dout, batch, head, 0, length, rows, WIDTH))
+    store_delta(total, lse, dlse, delta, index, rows < length)
     if zeroed is not None:
         store_rows(zeroed, batch, head, 0, length, rows, tl.full([ROWS, WIDTH], 0.0, tl.float32))
 

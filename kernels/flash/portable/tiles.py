@@ -19,6 +19,7 @@ class PortableTiles:
     dim: int
     value_dim: int
     precision: str  # of fp32 products
+    arch: str | None  # an older NVIDIA architecture to generate code for
     by_keys: bool = False
     rough_tanh: bool = False
 
@@ -37,7 +38,7 @@ SHAPES = {
     (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4)),
     (2, 128): ((128, 128, 8), (16, 64, 4), (128, 32, 8), (64, 32, 4), (64, 64, 4)),
     (2, 256): ((64, 32, 4), (16, 32, 4), (32, 32, 4), (32, 32, 8), (32, 32, 4)),
-    (4, 64): ((128, 64, 8), (16, 32, 4), (64, 32, 4), (64, 32, 4), (64, 32, 4)),
+    (4, 64): ((128, 32, 8), (16, 32, 4), (64, 32, 4), (64, 32, 4), (64, 32, 4)),
     (4, 128): ((128, 32, 8), (16, 32, 4), (32, 32, 4), (32, 32, 4), (32, 32, 4)),
     (4, 256): ((32, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4)),
 }
@@ -61,20 +62,21 @@ def portable_tiles(
     precision = "ieee"
     if dtype == torch.float32 and platform.is_nvidia:
         precision = "tf32" if allow_tf32 else "bf16x6"  # six products of three-part numbers, as exact as fp32
+    # Ampere's matrix instructions, where the newer ones go wrong. On Hopper, ptxas 12.8 drops operand addresses when
+    # blocks of different shapes take turns in one buffer; on Blackwell, the parts of fp32 overflow tensor memory.
+    arch = "sm80" if platform.is_hopper or (platform.arch.startswith("sm_10") and dtype == torch.float32) else None
 
     def fitted(rows: int, step: int, warps: int, own_tensors: int) -> PortableTiles:
         if reads_matrix and platform != INTERPRETER:
             step = min(step, 32)  # the matrix's block needs registers too
         if dtype == torch.float32 and platform.shared_bytes < LARGE_SHARED_MEMORY and rows > 64:
             rows, warps = 64, 4
-        if precision == "bf16x6" and platform.arch.startswith("sm_10"):
-            rows, warps = min(rows, 32), 4  # more rows would go through tensor memory, which the parts overflow
         own_bytes = own_tensors * rows * width * dtype.itemsize
         step_bytes = 2 * step * width * dtype.itemsize + reads_matrix * rows * step * 5
         if precision == "bf16x6":  # the parts are kept beside the whole
             own_bytes = 3 * (own_bytes + step_bytes) // 2
         stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 1)
-        return PortableTiles(rows, step, warps, stages, dim, value_dim, precision)
+        return PortableTiles(rows, step, warps, stages, dim, value_dim, precision, arch)
 
     shapes = INTERPRETER_SHAPES if platform == INTERPRETER else SHAPES[dtype.itemsize, width]
     forward, decode, queries, keys, bias = (
