@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flashgpt.kernels.flash import portable
+from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
 from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
 
@@ -39,11 +40,11 @@ def backward(
     if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
         dk.zero_()
         dv.zero_()
-    dlse = None if dlse is None else dlse.contiguous()
+    statistics = Statistics(lse, None if dlse is None else dlse.contiguous(), torch.empty_like(lse))
     with current(device):
-        delta = family_of(problem, platform).differentiate(problem, platform, out, lse, dout, dlse, (dq, dk, dv))
-        dbias = portable.bias_gradient(problem, platform, lse, dout, delta) if bias_grad else None
-    return Gradients(dq, dk, dv, dbias, delta)
+        family_of(problem, platform).differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
+        dbias = portable.bias_gradient(problem, platform, dout, statistics) if bias_grad else None
+    return Gradients(dq, dk, dv, dbias, statistics.delta)
 
 
 def family_of(problem: Problem, platform: Platform, *outputs: Tensor) -> ModuleType:

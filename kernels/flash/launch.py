@@ -48,7 +48,7 @@ def broadcast_view(x: Tensor) -> View:
 
 
 def disguise(size: int) -> int:
-    """Encode a size so that a new one compiles nothing. Kernels get it back as `x >> 1`, less one.
+    """Encode a size so that a new one compiles nothing. Kernels get it back as `(x >> 1) - 1`.
 
     Triton specialises every integer in a tuple on being 1 or a multiple of 16, whatever `do_not_specialize` says.
     """

@@ -4,6 +4,7 @@ A tile is a run of queries, or of keys, of one head of one sequence. Its program
 walks along the other axis. Tiles are handed out longest first, a few heads at a time so that their data stays in L2.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -57,28 +58,10 @@ def schedule_tiles(
 
     With `fill_tail`, packed tokens after the last sequence get tiles too, in which nothing is visible.
     """
-    batch, heads, queries, dim = problem.q.shape
-    _, key_heads, keys, value_dim = problem.v.shape
-    group = heads // key_heads
-    row_bytes = (dim + value_dim) * problem.q.element_size()
-    if by_keys:
-        own_heads, own_length, walked_bytes = key_heads, keys, 2 * group * queries * row_bytes
-    else:
-        own_heads, own_length, walked_bytes = heads, queries, keys * row_bytes // group
-    section = min(max(1, L2_BUDGET // max(1, walked_bytes)), batch * own_heads)
-    unlimited = queries + keys
-    sizes = Sizes(
-        disguise(problem.sequences),
-        disguise(heads),
-        disguise(group),
-        disguise(queries),
-        disguise(keys),
-        disguise(keys if problem.bottom_right else queries),
-        disguise(unlimited if problem.left is None else min(problem.left, unlimited)),
-        disguise(unlimited if problem.right is None else min(problem.right, unlimited)),
-        disguise(section),
+    options = (problem.sequences, problem.left, problem.right, problem.bottom_right)
+    sizes, heads, blocks, uneven = lay_out(
+        problem.q.shape, problem.v.shape, problem.q.itemsize, rows, by_keys, *options
     )
-    blocks = cdiv(own_length, rows)
     if problem.packed:
         blocks += problem.sequences
     queue: Tensor | Pointer | None
@@ -88,10 +71,37 @@ def schedule_tiles(
         spans = tiles = queue = None
     else:
         spans = tiles = None
-        # Tiles that are all alike, or sorted in one section, can be dealt out without a queue to clear.
-        uneven = (problem.left is None) != (problem.right is None) and section < batch * own_heads
         queue = problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
-    return Schedule(sizes, spans, tiles, queue), batch * own_heads * blocks
+    return Schedule(sizes, spans, tiles, queue), heads * blocks
+
+
+@functools.lru_cache(maxsize=1024)
+def lay_out(
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    itemsize: int,
+    rows: int,
+    by_keys: bool,
+    sequences: int,
+    left: int | None,
+    right: int | None,
+    bottom_right: bool,
+) -> tuple[Sizes, int, int, bool]:
+    """The sizes, the heads of all batch rows, the tiles of one head, and whether the tiles need a queue."""
+    batch, heads, queries, dim = q_shape
+    _, key_heads, keys, value_dim = v_shape
+    group = heads // key_heads
+    row_bytes = (dim + value_dim) * itemsize
+    if by_keys:
+        all_heads, own_length, walked_bytes = batch * key_heads, keys, 2 * group * queries * row_bytes
+    else:
+        all_heads, own_length, walked_bytes = batch * heads, queries, keys * row_bytes // group
+    section = min(max(L2_BUDGET // max(walked_bytes, 1), 1), all_heads)
+    # Tiles that are all alike, or sorted in one section, can be dealt out with no queue to clear first.
+    uneven = (left is None) != (right is None) and section < all_heads
+    window = (queries + keys if bound is None else min(bound, queries + keys) for bound in (left, right))
+    sizes = (sequences, heads, group, queries, keys, keys if bottom_right else queries, *window, section)
+    return Sizes(*map(disguise, sizes)), all_heads, cdiv(own_length, rows), uneven
 
 
 @triton.jit

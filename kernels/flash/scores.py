@@ -53,13 +53,14 @@ class Rows(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where a block of scores stands in the tensors. The last three broadcast against the block, either way round."""
+    """Where a block of scores stands in the tensors. `head`, `queries` and `keys` broadcast against it."""
 
     sizes: Sizes
     tile: Tile
     head: Any
     queries: Any
     keys: Any
+    seed: Any  # read once, so that two uses of a block's dropout mask compute it once
 
 
 def rules_of(problem: Problem) -> Rules:
@@ -104,7 +105,8 @@ def score(
     else:
         queries = in_tensor(tile.q_start, rows.index, sizes.queries, True)[:, None]
         keys = in_tensor(tile.k_start + position, offsets, sizes.keys, EDGE)[None, :]
-    site = Site(sizes, tile, head, queries, keys)
+    seed = () if rules.dropout is None else (tl.load(rules.dropout.seed), tl.load(rules.dropout.seed + 1))
+    site = Site(sizes, tile, head, queries, keys, seed)
 
     scores = products
     damping = 1.0
@@ -170,9 +172,9 @@ def scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def survives(dropout: Dropout, site: Site) -> tl.tensor:
     """The dropout mask: a hash of the query times a hash of the key, which costs one multiplication a score."""
-    stream = scramble(tl.load(dropout.seed) + site.tile.batch * site.sizes.heads + site.head)
+    stream = scramble(site.seed[0] + site.tile.batch * site.sizes.heads + site.head)
     query_hash = scramble(stream + site.queries.to(tl.int32)) | 1
-    key_hash = scramble((stream ^ tl.load(dropout.seed + 1)) + site.keys.to(tl.int32)) | 1
+    key_hash = scramble((stream ^ site.seed[1]) + site.keys.to(tl.int32)) | 1
     return query_hash * key_hash >= dropout.threshold
 
 

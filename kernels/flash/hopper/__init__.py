@@ -3,11 +3,13 @@
 One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.hopper.forward import forward_kernel
 from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
@@ -26,8 +28,7 @@ def can_address(*tensors: Tensor) -> bool:
 
 
 def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
-    rules = rules_of(problem)
-    work = workload_of(problem, rules)
+    work = workload_of(problem)
     tiles = forward_tiles(work)
     maps = (
         tensor_map(problem.q, 64, work.dim),
@@ -35,65 +36,58 @@ def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_
         tensor_map(problem.v, tiles.step, work.dim),
         tensor_map(out, 64, work.dim),
     )
-    run(forward_kernel, problem, platform, rules, work, tiles, *maps, lse, fill_tail=fill_tail)
+    run(forward_kernel, problem, platform, work.dim, tiles, Statistics(lse), maps, fill_tail)
 
 
 def differentiate(
     problem: Problem,
     platform: Platform,
     out: Tensor,
-    lse: Tensor,
     dout: Tensor,
-    dlse: Tensor | None,
+    statistics: Statistics,
     gradients: tuple[Tensor, Tensor, Tensor],
-) -> Tensor:
-    """Fill in the gradients of `q`, `k` and `v`, and return delta."""
-    dq, dk, dv = gradients
+) -> None:
+    """Fill in delta and the gradients of `q`, `k` and `v`."""
+    (q, k, v), (dq, dk, dv) = problem[:3], gradients
     if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
         dout = dout.clone(memory_format=torch.contiguous_format)
-    rules = rules_of(problem)
-    work = workload_of(problem, rules)
+    work = workload_of(problem)
     passes = backward_tiles(work)
     dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
-    delta = torch.empty_like(lse) if passes[0].finds_delta else compute_delta(out, dout, lse, dlse, zeroed=dq_sum)
+    if passes[-1].folds:
+        parts = q.new_empty((*q.shape[:3], 8), dtype=torch.bfloat16)
+        statistics = Statistics(*statistics[:3], parts, problem.scale)
+    if not passes[0].finds_delta:
+        compute_delta(out, dout, statistics, zeroed=dq_sum)
     for tiles in passes:
         queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
-        inputs = (
-            tensor_map(problem.q, queries, work.dim),
-            tensor_map(problem.k, keys, work.dim),
-            tensor_map(problem.v, keys, work.dim),
-            tensor_map(dout, queries, work.dim),
-            lse,
-            delta,
-        )
+        maps = [tensor_map(x, rows, work.dim) for x, rows in ((q, queries), (k, keys), (v, keys), (dout, queries))]
         if tiles.by_keys:
-            outputs = (tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.dim))
-            shared = None if dq_sum is None else tensor_map(dq_sum, 64, 64)
-            run(key_gradient_kernel, problem, platform, rules, work, tiles, *inputs, *outputs, shared)
+            kernel = key_gradient_kernel
+            maps.append(tensor_map(parts, tiles.step, 16) if tiles.folds else None)
+            maps += tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.dim)
+            maps.append(None if dq_sum is None else tensor_map(dq_sum, 64, 64))
         else:
-            for_delta = (tensor_map(out, 64, work.dim), dlse) if tiles.finds_delta else (None, None)
-            others = (*for_delta, tensor_map(dq, 64, work.dim))
-            run(query_gradient_kernel, problem, platform, rules, work, tiles, *inputs, *others, reusable=dlse is None)
+            kernel = query_gradient_kernel
+            maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, tensor_map(dq, 64, work.dim)
+        run(kernel, problem, platform, work.dim, tiles, statistics, maps)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
-    return delta
 
 
 def run(
     kernel: Any,
     problem: Problem,
     platform: Platform,
-    rules: Rules,
-    work: Workload,
+    dim: int,
     tiles: HopperTiles,
-    *arguments: object,
+    statistics: Statistics,
+    maps: Sequence[Any],
     fill_tail: bool = True,
-    reusable: bool = True,
 ) -> None:
     schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=True)
-    q = problem.q
-    variant = None
-    if reusable and rules.is_plain:
-        variant = (kernel.fn, tiles, work, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
-    programs = min(count, platform.processors)
-    launch(kernel, programs, schedule, rules, *arguments, tiles, variant=variant, maxnreg=tiles.launch_registers)
+    rules, q, variant = rules_of(problem), problem.q, None
+    if rules.is_plain and statistics.dlse is None:  # then no tensor of the caller's is read through a pointer
+        variant = (kernel.fn, tiles, dim, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
+    arguments = (schedule, rules, statistics, *maps, tiles)
+    launch(kernel, min(count, platform.processors), *arguments, variant=variant, maxnreg=tiles.launch_registers)

@@ -70,7 +70,10 @@ def publish_ds(count: gl.tensor, GROUP: gl.constexpr) -> None:
 def start_dq(
     context: Context, task: Task, exchange: Exchange, count: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr
 ) -> gl.tensor:
-    """The block of dq is 64 x 128 or 128 x 64, and is halved along its longer side."""
+    """The block of dq is 64 x 128 or 128 x 64, and is halved along its longer side.
+
+    It is computed transposed, because that way round it reaches shared memory without bank conflicts.
+    """
     barrier_wait(SPARE_BARRIERS + half_of(count, 1 - GROUP), 256)
     dq = zeros(64)
     for half in gl.static_range(2):
@@ -80,14 +83,14 @@ def start_dq(
             k = k.slice(64 * GROUP, 64, dim=1)
         else:
             ds = ds.slice(64 * GROUP, 64, dim=1)
-        dq = warpgroup_mma(ds.permute((1, 0)), k, dq, use_acc=half > 0, is_async=True)
+        dq = warpgroup_mma(k.permute((1, 0)), ds, dq, use_acc=half > 0, is_async=True)
     return dq
 
 
 @gluon.jit
 def stage_dq(exchange: Exchange, dq: gl.tensor, GROUP: gl.constexpr) -> None:
     await_stores()
-    exchange.staging[GROUP].index(0).store(dq)
+    exchange.staging[GROUP].index(0).store(dq.T)
 
 
 @gluon.jit

@@ -11,11 +11,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
+from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     SPARE_BARRIERS,
     STREAM_BARRIERS,
+    TURN_BARRIERS,
     await_landing,
+    barrier_arrive,
+    barrier_wait,
     compute_now,
     round_pairs,
 )
@@ -26,14 +30,11 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     Outlet,
     Task,
     as_operand,
-    await_turn,
     begin_task,
     end_task,
     free_operands,
     make_outlet,
-    open_turns,
     own_rows,
-    pass_turn,
     product_layout,
     rows_of,
     score_step,
@@ -62,23 +63,24 @@ class State(NamedTuple):
 def forward_kernel(
     schedule: Schedule,
     rules: Rules,
+    statistics: Statistics,
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
     out: TensorMap,
-    lse: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
     own = make_channel((q,), TILES.own_slots * TILES.groups, 1)
     keys = make_stream((k,), TILES.stages, TILES.groups, STREAM_BARRIERS)
     values = make_stream((v,), TILES.stages, TILES.groups, SPARE_BARRIERS)
-    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (keys, values), lse, None, None)
+    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (keys, values), statistics, ())
     split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
 
 
 @gluon.jit
 def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    open_turns(GROUP, TILES)
+    if TILES.groups - 1 == GROUP:
+        pass_turn(GROUP, TILES)
     count, streamed = 0, 0
     order = next_order(context.mailbox, count)
     while order != STOP:
@@ -100,10 +102,21 @@ def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: g
 
 
 @gluon.jit
+def await_turn(GROUP: gl.constexpr) -> None:
+    """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
+    barrier_wait(TURN_BARRIERS + GROUP, 256)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
+    barrier_arrive(TURN_BARRIERS + (GROUP + 1) % TILES.groups, 256)
+
+
+@gluon.jit
 def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
     keys, values = context.streams
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
-    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)), None)
+    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)))
     products = warpgroup_mma_wait(0, deps=[products])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, 0, products, TILES, True)
@@ -132,8 +145,8 @@ def next_step(
     k = keys.buffers[0].index(receive(keys, streamed))
     v = values.buffers[0].index(slot_of(values, streamed - 1))
     previous = as_operand(rounded, v)
-    await_turn(GROUP, TILES)
-    products = start_product(q, k, None)
+    await_turn(GROUP)
+    products = start_product(q, k)
     receive(values, streamed - 1)
     accumulator = warpgroup_mma(previous, v, accumulator, is_async=True)
     pass_turn(GROUP, TILES)
@@ -147,8 +160,7 @@ def next_step(
         weights = weigh(rules, scores, row_max, True)
         thread_sums += sum_in_threads(weights)
     weights = drop(rules, site, weights)
-    if TILES.pin:
-        compute_now(row_sum if RESCALES else thread_sums, streamed)
+    compute_now(row_sum if RESCALES else thread_sums, streamed)
 
     accumulator, previous = warpgroup_mma_wait(0, deps=[accumulator, previous])
     release(values, streamed - 1)
@@ -169,7 +181,7 @@ def finish(
     free_operands(context, task, TILES)
     row_sum = state.row_sum + gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
     factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, row_sum)
-    gl.store(context.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
+    gl.store(context.statistics.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
 
     accumulator, weights = warpgroup_mma_wait(0, deps=[accumulator, weights])
     release(values, state.streamed - 1)

@@ -76,9 +76,3 @@ def compute_now(x: gl.tensor, count: gl.tensor) -> None:
     while count < 0:
         ASM: gl.constexpr = "st.volatile.shared.f32 [$1], $2;"
         gl.inline_asm_elementwise(ASM, "=r,r,f", [count, x], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def own_copies(x: gl.tensor) -> gl.tensor:
-    """`x` with a register for each element. ptxas runs all products one by one if it has to copy an accumulator."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, is_pure=False, pack=1)

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from flashgpt.kernels.flash.gradients import Statistics, finish_key_gradients, logit_gradients, probabilities
 from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
 from flashgpt.kernels.flash.hopper.dq_exchange import (
     Exchange,
@@ -23,7 +24,7 @@ from flashgpt.kernels.flash.hopper.dq_exchange import (
     start_dq,
     write_ds,
 )
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, own_copies, round_pairs
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, round_pairs
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -31,14 +32,12 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     Outlet,
     Task,
     as_operand,
-    await_turn,
     begin_task,
     end_task,
     free_operands,
     make_outlet,
-    open_turns,
+    operand_layout,
     own_rows,
-    pass_turn,
     product_layout,
     score_step,
     split_roles,
@@ -48,7 +47,6 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
 )
 from flashgpt.kernels.flash.schedule import Schedule
 from flashgpt.kernels.flash.scores import Rules, drop
-from flashgpt.kernels.flash.softmax import finish_key_gradients, logit_gradients, probabilities
 
 
 class Outlets(NamedTuple):
@@ -67,24 +65,23 @@ class State(NamedTuple):
 def key_gradient_kernel(
     schedule: Schedule,
     rules: Rules,
+    statistics: Statistics,
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
     dout: TensorMap,
-    lse: gl.tensor,
-    delta: gl.tensor,
+    parts: TensorMap,
     dk: TensorMap,
     dv: TensorMap,
     dq_sum: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
     own = make_channel((k, v), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1)
-    stream = make_stream((q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
-    statistics = (
-        gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),
-    )
-    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), lse, delta, statistics)
+    stream = make_stream((q, dout, parts) if TILES.folds else (q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
+    slots = ()
+    for _statistic in gl.static_range(gl.constexpr(0 if TILES.folds else 2)):
+        slots += (gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),)
+    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), statistics, slots)
     if TILES.adds_dq:
         exchange = make_exchange(dq_sum, k, TILES)
         outlet = lend_staging(exchange, dk)
@@ -96,7 +93,6 @@ def key_gradient_kernel(
 
 @gluon.jit
 def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    open_turns(GROUP, TILES)
     count, streamed = 0, 0
     while next_order(context.mailbox, count) != STOP:
         task = begin_task(context, count, GROUP, TILES)
@@ -108,7 +104,7 @@ def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr,
             release_keys(context, task, GROUP)
         else:
             free_operands(context, task, TILES)
-        dk, dv = finish_key_gradients(context.rules, state.dk, state.dv, task.band)
+        dk, dv = finish_key_gradients(context.schedule, context.rules, task.band, state.dk, state.dv)
         if TILES.gives_dv:
             write_result(context, task, outlets.dv, dv, 1, GROUP, TILES)
         if TILES.gives_dk:
@@ -145,8 +141,24 @@ def walk_head(
 
 
 @gluon.jit
-def in_every_row(row: gl.tensor) -> gl.tensor:
-    return own_copies(gl.broadcast(row, zeros(row.shape[1]))[0])
+def add_parts(products: gl.tensor, parts: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.tensor:
+    """Add to every row the four parts from column FIRST of each query, as a product with ones and zeros.
+
+    Reading the numbers into each thread would take four times the bandwidth of shared memory, which is the bottleneck.
+    """
+    LAYOUT: gl.constexpr = operand_layout(parts.shape[0])
+    column = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :] + gl.zeros([64, 16], gl.int32, LAYOUT)
+    ones = gl.where(column // 4 == FIRST // 4, 1.0, 0.0).to(parts.dtype)
+    return warpgroup_mma(ones, parts.permute((1, 0)), products, is_async=True)
+
+
+@gluon.jit
+def read_statistic(context: Context, WHICH: gl.constexpr, slot: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
+    """Each query's offset or delta, unless the products hold them already."""
+    if TILES.folds:
+        return 0.0
+    else:
+        return context.statistics_slots[WHICH].index(slot).load(gl.SliceLayout(0, product_layout(TILES.step)))[None, :]
 
 
 @gluon.jit
@@ -167,28 +179,23 @@ def take_step(
     k, v = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
     q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
-    # Reading shared memory is slow while the tensor cores do. So the statistics are read first and, where the options
-    # allow it, the products start from them, which costs no registers.
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, product_layout(TILES.step))
-    offset, delta = [buffer.index(slot).load(COLUMNS)[None, :] for buffer in context.statistics]
-    products = in_every_row(offset) if TILES.folds_offset else None
-    dp = in_every_row(delta) if TILES.folds_delta else None
-    await_turn(GROUP, TILES)
-    products = start_product(k, q, products)
+    products = start_product(k, q)
+    if TILES.folds:
+        products = add_parts(products, stream.buffers[2].index(slot), 0)
     if TILES.gives_dk:
-        dp = start_product(v, dout, dp)
-    pass_turn(GROUP, TILES)
+        dp = start_product(v, dout)
+        if TILES.folds:
+            dp = add_parts(dp, stream.buffers[2].index(slot), 4)
     if TILES.adds_dq and not FIRST:
         send_dq(task, exchange, head, step - 2, GROUP, TILES)
 
-    products = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[products])
+    products = warpgroup_mma_wait((1 + TILES.folds) * TILES.gives_dk, deps=[products])
     scores, damping, site = score_step(context, task, head, step, products, TILES, EDGE)
-    p = probabilities(rules, scores, 0.0 if TILES.folds_offset else offset)
+    p = probabilities(rules, scores, read_statistic(context, 0, slot, TILES))
     if TILES.gives_dk:
-        if TILES.pin:
-            compute_now(p, streamed)
+        delta = read_statistic(context, 1, slot, TILES)
         dp = warpgroup_mma_wait(0, deps=[dp])
-        ds = logit_gradients(rules, site, p, dp, 0.0 if TILES.folds_delta else delta) * damping
+        ds = logit_gradients(rules, site, p, dp, delta) * damping
         ds = as_operand(round_pairs(ds, q.dtype), q)
     if TILES.gives_dv:
         kept = as_operand(round_pairs(drop(rules, site, p), q.dtype), dout)

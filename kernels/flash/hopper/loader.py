@@ -6,13 +6,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from flashgpt.kernels.flash.band import band_of, position_at, walk_of
+from flashgpt.kernels.flash.gradients import Statistics, load_statistics
 from flashgpt.kernels.flash.hopper.channel import Channel, fill, reserve
 from flashgpt.kernels.flash.hopper.intrinsics import sync_warps
 from flashgpt.kernels.flash.hopper.mailbox import REDO, SLOTS, STOP, WORK, has_failed, post, read_tile, vector_layout
 from flashgpt.kernels.flash.hopper.tensor_maps import place_of
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, count_tiles, find_tile, row_index, sizes_of
-from flashgpt.kernels.flash.scores import LOG2_E, Rules
-from flashgpt.kernels.flash.softmax import load_statistics
+from flashgpt.kernels.flash.scores import Rules
 
 
 class Context(NamedTuple):
@@ -23,9 +23,8 @@ class Context(NamedTuple):
     mailbox: Channel
     own: Channel  # the tile's own rows, one message for each warpgroup
     streams: Any  # channels with one message for each step
-    lse: Any
-    delta: Any
-    statistics: Any  # in a tile of keys: the slots, beside the stream's, for each step's `load_statistics`
+    statistics: Statistics
+    statistics_slots: Any  # beside the stream's, if the loader is to put each step's offsets and deltas there
 
 
 @gluon.jit
@@ -103,19 +102,15 @@ def load_step(
     count: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
-    if TILES.by_keys:
+    if len(context.statistics_slots) > 0:
         # These start anywhere, but TMA wants 16-byte alignment. Their latency passes in the wait for the slot.
         queries = position + gl.arange(0, TILES.step, vector_layout(1))
         index = row_index(sizes, tile, head, queries)
-        offset, delta = load_statistics(context.rules, context.lse, context.delta, index, queries < tile.q_length)
-        if TILES.folds_offset:
-            offset *= -1 / (context.rules.unit * LOG2_E)
-        if TILES.folds_delta:
-            delta = -delta
+        offset, delta = load_statistics(context.rules, context.statistics, index, queries < tile.q_length)
     for i in gl.static_range(len(context.streams)):
         slot = reserve(context.streams[i], count)
-        if TILES.by_keys:
-            context.statistics[0].index(slot).store(offset)
-            context.statistics[1].index(slot).store(delta)
+        if len(context.statistics_slots) > 0:
+            context.statistics_slots[0].index(slot).store(offset)
+            context.statistics_slots[1].index(slot).store(delta)
             sync_warps()
         fill(context.streams[i], slot, place_of(tile, head, position, 0, not TILES.by_keys))

@@ -10,9 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
 from flashgpt.kernels.flash.hopper.channel import receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
-    TURN_BARRIERS,
-    barrier_arrive,
-    barrier_wait,
     sync_warps,
     tma_store,
     unpack_pairs,
@@ -130,37 +127,15 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_product(a: gl.tensor, b: gl.shared_memory_descriptor, start: gl.tensor) -> gl.tensor:
-    """Start a @ b.T, on top of `start` unless that is None."""
-    if start is None:
-        return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
-    else:
-        return warpgroup_mma(a, b.permute((1, 0)), start, is_async=True)
+def start_product(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Start a @ b.T."""
+    return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
 
 
 @gluon.jit
 def as_operand(pairs: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
     """The result of `round_pairs`, ready to be multiplied with `b`. No data moves between threads."""
     return gl.convert_layout(unpack_pairs(pairs, b.dtype), operand_layout(b.shape[1]))
-
-
-@gluon.jit
-def open_turns(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
-    if TILES.groups - 1 == GROUP:
-        pass_turn(GROUP, TILES)
-
-
-@gluon.jit
-def await_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    if TILES.turns:
-        barrier_wait(TURN_BARRIERS + GROUP, 256)
-
-
-@gluon.jit
-def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    if TILES.turns:
-        barrier_arrive(TURN_BARRIERS + (GROUP + 1) % TILES.groups, 256)
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.launch import cdiv, launch, view
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.portable.backward import Saved, key_gradient_kernel, query_gradient_kernel
@@ -61,37 +62,35 @@ def differentiate(
     problem: Problem,
     platform: Platform,
     out: Tensor,
-    lse: Tensor,
     dout: Tensor,
-    dlse: Tensor | None,
+    statistics: Statistics,
     gradients: tuple[Tensor, Tensor, Tensor],
-) -> Tensor:
-    """Fill in the gradients of `q`, `k` and `v`, and return delta."""
+) -> None:
+    """Fill in delta and the gradients of `q`, `k` and `v`."""
     dq, dk, dv = gradients
     choice = choose_tiles(problem, platform)
-    delta = compute_delta(out, dout, lse, dlse)
-    rules, saved = rules_of(problem), saved_of(problem, dout, lse, delta)
+    compute_delta(out, dout, statistics)
+    rules, saved = rules_of(problem), saved_of(problem, dout, statistics)
     schedule, programs = schedule_tiles(problem, choice.queries.rows)
     run(query_gradient_kernel, programs, choice.queries, schedule, rules, saved, view(dq))
     schedule, programs = schedule_tiles(problem, choice.keys.rows, by_keys=True)
     run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
-    return delta
 
 
-def bias_gradient(problem: Problem, platform: Platform, lse: Tensor, dout: Tensor, delta: Tensor) -> Tensor:
+def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics) -> Tensor:
     bias = problem.bias
     assert bias is not None
     tiles = choose_tiles(problem, platform).bias
     # A single row or column has too few blocks to fill a GPU: each head gets its own, and those are added afterwards.
     is_line = 1 in bias.shape[2:]
-    dbias = lse.new_empty(*problem.q.shape[:2], *bias.shape[2:]) if is_line else bias.new_empty(bias.shape)
+    dbias = statistics.lse.new_empty(*problem.q.shape[:2], *bias.shape[2:]) if is_line else bias.new_empty(bias.shape)
     programs = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.step)))
     summed = tuple(size == 1 for size in dbias.shape)
     schedule, _ = schedule_tiles(problem, tiles.rows)
-    saved = saved_of(problem, dout, lse, delta)
+    saved = saved_of(problem, dout, statistics)
     run(bias_gradient_kernel, programs, tiles, schedule, rules_of(problem), saved, view(dbias), summed)
     return dbias.sum_to_size(bias.shape).to(bias.dtype)
 
 
-def saved_of(problem: Problem, dout: Tensor, lse: Tensor, delta: Tensor) -> Saved:
-    return Saved(view(problem.q), view(problem.k), view(problem.v), view(dout), lse, delta)
+def saved_of(problem: Problem, dout: Tensor, statistics: Statistics) -> Saved:
+    return Saved(view(problem.q), view(problem.k), view(problem.v), view(dout), statistics)

@@ -4,24 +4,25 @@ Both recompute the probabilities from the log-sum-exp. Each program owns what it
 atomically and every run gives the same bits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import position_at
-from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows, within
-from flashgpt.kernels.flash.portable.program import has_tile, open_tile
-from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
-from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
-from flashgpt.kernels.flash.softmax import (
+from flashgpt.kernels.flash.gradients import (
+    Statistics,
     finish_gradient,
     finish_key_gradients,
     load_statistics,
     logit_gradients,
     probabilities,
 )
+from flashgpt.kernels.flash.launch import View
+from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows, within
+from flashgpt.kernels.flash.portable.program import has_tile, open_tile
+from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
+from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
 
 
 class Saved(NamedTuple):
@@ -31,8 +32,7 @@ class Saved(NamedTuple):
     k: View
     v: View
     dout: View
-    lse: Any
-    delta: Any
+    statistics: Statistics
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def load_queries(
     q = load_rows(saved.q, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.dim)
     dout = load_rows(saved.dout, tile.batch, head, tile.q_start, tile.q_length, rows, TILES.value_dim)
     index = row_index(sizes, tile, head, rows)
-    offset, delta = load_statistics(rules, saved.lse, saved.delta, index, within(rows, tile.q_length))
+    offset, delta = load_statistics(rules, saved.statistics, index, within(rows, tile.q_length))
     return q, dout, offset, delta
 
 
@@ -86,7 +86,7 @@ def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out
             position = position_at(walk, step, TILES.step)
             ds, damping, k = query_step(rules, saved, rows, queries, position, TILES, not INNER)
             dq = multiply(ds * damping, k, dq, TILES)
-    dq = finish_gradient(dq, rules.scale, rows.band)
+    dq = finish_gradient(schedule, rows.band, dq, rules.scale)
     store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, dq)
 
 
@@ -116,6 +116,6 @@ def key_gradient_kernel(
                 ds = logit_gradients(rules, site, p, multiply(v, dout.T, None, TILES), delta[None, :])
                 dv = multiply(drop(rules, site, p), dout, dv, TILES)
                 dk = multiply(ds * damping, q, dk, TILES)
-    dk, dv = finish_key_gradients(rules, dk, dv, rows.band)
+    dk, dv = finish_key_gradients(schedule, rules, rows.band, dk, dv)
     store_rows(dk_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dk)
     store_rows(dv_out, tile.batch, tile.head, tile.k_start, tile.k_length, rows.index, dv)

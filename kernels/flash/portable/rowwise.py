@@ -2,24 +2,21 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.gradients import Statistics, delta_of, load_lse, store_delta
 from flashgpt.kernels.flash.launch import View, cdiv, launch, padded, view
 from flashgpt.kernels.flash.platform import INTERPRETED
 from flashgpt.kernels.flash.portable.blocks import load_rows, store_rows
-from flashgpt.kernels.flash.softmax import delta_of, store_delta
 
 BLOCK_ELEMENTS = 1 << 15 if INTERPRETED else 1 << 12
 
 
-def compute_delta(out: Tensor, dout: Tensor, lse: Tensor, dlse: Tensor | None, zeroed: Tensor | None = None) -> Tensor:
-    """sum(out * dout) - dlse for each query. The same pass clears `zeroed`, which is shaped like `out`."""
-    delta = torch.empty_like(lse)
-    run(delta_kernel, out, view(dout), lse, dlse, delta, None if zeroed is None else view(zeroed))
-    return delta
+def compute_delta(out: Tensor, dout: Tensor, statistics: Statistics, zeroed: Tensor | None = None) -> None:
+    """Fill in the rest of `statistics`. The same pass clears `zeroed`, which is shaped like `out`."""
+    run(delta_kernel, out, view(dout), statistics, None if zeroed is None else view(zeroed))
 
 
 def scale_into(target: Tensor, source: Tensor, scale: float) -> None:
@@ -43,9 +40,7 @@ def find_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[
 def delta_kernel(
     out: View,
     dout: View,
-    lse: tl.tensor,
-    dlse: tl.tensor,
-    delta: tl.tensor,
+    statistics: Statistics,
     zeroed: View,
     heads: tl.tensor,
     length: tl.tensor,
@@ -56,7 +51,7 @@ def delta_kernel(
     index = (batch * heads + head).to(tl.int64) * length + rows
     out_block = load_rows(out, batch, head, 0, length, rows, WIDTH)
     total = delta_of(out_block, load_rows(dout, batch, head, 0, length, rows, WIDTH))
-    store_delta(total, lse, dlse, delta, index, rows < length)
+    store_delta(statistics, total, load_lse(statistics, index, rows < length), index, rows < length)
     if zeroed is not None:
         store_rows(zeroed, batch, head, 0, length, rows, tl.full([ROWS, WIDTH], 0.0, tl.float32))
 

@@ -38,7 +38,7 @@ SHAPES = {
     (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4)),
     (2, 128): ((128, 128, 8), (16, 64, 4), (128, 32, 8), (64, 32, 4), (64, 64, 4)),
     (2, 256): ((64, 32, 4), (16, 32, 4), (32, 32, 4), (32, 32, 8), (32, 32, 4)),
-    (4, 64): ((128, 32, 8), (16, 32, 4), (64, 32, 4), (64, 32, 4), (64, 32, 4)),
+    (4, 64): ((128, 32, 8), (16, 32, 4), (64, 32, 4), (64, 16, 4), (32, 32, 4)),
     (4, 128): ((128, 32, 8), (16, 32, 4), (32, 32, 4), (32, 32, 4), (32, 32, 4)),
     (4, 256): ((32, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4), (16, 16, 4)),
 }
@@ -61,7 +61,7 @@ def portable_tiles(
     width = max(dim, value_dim, 64)
     precision = "ieee"
     if dtype == torch.float32 and platform.is_nvidia:
-        precision = "tf32" if allow_tf32 else "bf16x6"  # six products of three-part numbers, as exact as fp32
+        precision = "tf32" if allow_tf32 else "tf32x3"  # three products of two-part numbers, as exact as fp32
     # Ampere's matrix instructions, where the newer ones go wrong. On Hopper, ptxas 12.8 drops operand addresses when
     # blocks of different shapes take turns in one buffer; on Blackwell, the parts of fp32 overflow tensor memory.
     arch = "sm80" if platform.is_hopper or (platform.arch.startswith("sm_10") and dtype == torch.float32) else None
@@ -73,9 +73,7 @@ def portable_tiles(
             rows, warps = 64, 4
         own_bytes = own_tensors * rows * width * dtype.itemsize
         step_bytes = 2 * step * width * dtype.itemsize + reads_matrix * rows * step * 5
-        if precision == "bf16x6":  # the parts are kept beside the whole
-            own_bytes = 3 * (own_bytes + step_bytes) // 2
-        stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 1)
+        stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 2)
         return PortableTiles(rows, step, warps, stages, dim, value_dim, precision, arch)
 
     shapes = INTERPRETER_SHAPES if platform == INTERPRETER else SHAPES[dtype.itemsize, width]

@@ -36,5 +36,5 @@ def test_dims_are_padded_to_a_power_of_two(dim, width):
 
 def test_tf32_is_used_only_where_it_is_allowed():
     exact, allowed = (portable_tiles(PLATFORMS["sm_90"], torch.float32, 64, 64, allow_tf32=tf32) for tf32 in (0, 1))
-    assert {tiles.precision for tiles in exact} == {"bf16x6"}
+    assert {tiles.precision for tiles in exact} == {"tf32x3"}
     assert {tiles.precision for tiles in allowed} == {"tf32"}
