@@ -83,9 +83,9 @@ def interpreter_mangles(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and is_interpreted()
 
 
-def dot_precision(x: Tensor) -> str:
-    """How `tl.dot` is to multiply: TF32 only where PyTorch's own products may use it."""
-    if x.dtype != torch.float32 or not x.is_cuda or torch.version.hip:
+def dot_precision(dtype: torch.dtype, on_nvidia: bool) -> str:
+    """How `tl.dot` is to multiply: TF32 only where PyTorch's own products may use it, else three products of parts."""
+    if dtype != torch.float32 or not on_nvidia:
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 

@@ -1,6 +1,7 @@
 """PyTorch's own `scaled_dot_product_attention`, as a yardstick. Options that it lacks become its additive mask."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ def _attend_batch(batch: Batch) -> Tensor:
         q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
     if _needs_no_mask(batch):
         causal = problem.right is not None
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return _run(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
 
     pairs = Tile.whole(batch)
     mask = q.new_zeros(1, 1, q.shape[2], k.shape[2], dtype=torch.promote_types(q.dtype, torch.float32))
@@ -57,7 +58,14 @@ def _attend_batch(batch: Batch) -> Tensor:
     mask = (mask - peak).masked_fill(sees_nothing, 0).to(q.dtype)
     if grouped:  # the fused kernel that takes a mask does not take grouped heads
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).masked_fill(sees_nothing, 0)
+    return _run(q, k, v, attn_mask=mask, scale=scale).masked_fill(sees_nothing, 0)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    out = F.scaled_dot_product_attention(q, k, v, **options)
+    if out.requires_grad and is_plain_eager(out):
+        out.register_hook(_aligned)
+    return out
 
 
 def _needs_no_mask(batch: Batch) -> bool:

@@ -38,7 +38,8 @@ class Pointer:
 
 
 def view(x: Tensor) -> View:
-    return View(x, *x.stride(), x.shape[3])
+    batch, head, row, column = x.stride()
+    return View(x, batch, head, row, column, x.shape[3])
 
 
 def broadcast_view(x: Tensor) -> View:

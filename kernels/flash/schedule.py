@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from flashgpt.kernels.flash.launch import Pointer, cdiv, disguise
 from flashgpt.kernels.flash.plan import SPAN_FIELDS, plan
@@ -64,15 +63,10 @@ def schedule_tiles(
     )
     if problem.packed:
         blocks += problem.sequences
-    queue: Tensor | Pointer | None
     if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
-        spans, tiles, queue = plan(problem, rows, blocks, by_keys, fill_tail)
-    elif not queued:
-        spans = tiles = queue = None
-    else:
-        spans = tiles = None
-        queue = problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
-    return Schedule(sizes, spans, tiles, queue), heads * blocks
+        return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), heads * blocks
+    queue = None if not queued else problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
+    return Schedule(sizes, None, None, queue), heads * blocks
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,10 +19,11 @@ def forward(q: Tensor, k: Tensor, scale: float) -> Tensor:
     # Writing the scores takes most of the time, so tiles are small enough for several programs to overlap on an SM.
     rows, columns, depth = (128, 64, 32) if q.dtype == torch.float32 or dim <= 32 else (128, 128, 64)
     programs = batch * heads * -(-queries // rows) * -(-keys // columns)
+    precision = dot_precision(q.dtype, q.is_cuda and not torch.version.hip)
     with torch.cuda.device(q.get_device()):
         _scores_kernel[(programs,)](
             scores, q, q.stride(), k, k.stride(), heads, heads // key_heads, queries, keys, dim, scale,
-            rows, columns, depth, dot_precision(q), num_warps=columns // 16, num_stages=2,
+            rows, columns, depth, precision, num_warps=columns // 16, num_stages=2,
         )  # fmt: skip
     return scores
 

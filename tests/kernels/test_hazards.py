@@ -80,6 +80,14 @@ def test_each_tensor_in_another_layout(backend, layouts, fast_path):
     check_attention(q, k, v, dout=dout, causal=True, backend=backend, kernel=kernel_for(backend, fast_path=fast_path))
 
 
+@recomputing_backends
+@pytest.mark.parametrize("dout_layout", ["expanded", "transposed"])
+def test_fp32_with_the_output_gradient_in_another_layout(backend, dout_layout):
+    q, k, v = make_qkv(2, 1, 64, 48, dtype=FP32)
+    dout = q.new_ones(()).expand(q.shape) if dout_layout == "expanded" else LAYOUTS[dout_layout](randn(*q.shape))
+    check_attention(q, k, v, dout=dout, causal=True, backend=backend, kernel=kernel_for(backend, FP32))
+
+
 @every_backend
 @pytest.mark.parametrize("expanded", ["dout", "batch", "heads", "rows"])
 def test_strides_of_zero(backend, expanded):

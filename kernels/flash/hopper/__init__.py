@@ -14,12 +14,12 @@ from flashgpt.kernels.flash.hopper.forward import forward_kernel
 from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
 from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
-from flashgpt.kernels.flash.hopper.tiles import HopperTiles, Workload, backward_tiles, forward_tiles, workload_of
+from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, workload_of
 from flashgpt.kernels.flash.launch import launch
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.portable.rowwise import compute_delta, scale_into
 from flashgpt.kernels.flash.schedule import schedule_tiles
-from flashgpt.kernels.flash.scores import Rules, rules_of
+from flashgpt.kernels.flash.scores import rules_of
 from flashgpt.kernels.problem import Problem
 
 

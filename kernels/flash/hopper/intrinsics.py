@@ -23,6 +23,12 @@ def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
+@builtin
+def count_to(stop: Any, _semantic: Any = None) -> tuple[Any, ...]:
+    """A `range` that a comprehension in a kernel can go over."""
+    return tuple(map(gl.constexpr, range(gl.constexpr(stop).value)))
+
+
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", reduce_add)

@@ -24,7 +24,7 @@ from flashgpt.kernels.flash.hopper.dq_exchange import (
     start_dq,
     write_ds,
 )
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, round_pairs
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, count_to, round_pairs
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
@@ -78,9 +78,10 @@ def key_gradient_kernel(
 ) -> None:
     own = make_channel((k, v), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1)
     stream = make_stream((q, dout, parts) if TILES.folds else (q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
-    slots = ()
-    for _statistic in gl.static_range(gl.constexpr(0 if TILES.folds else 2)):
-        slots += (gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN),)
+    slots = [
+        gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN)
+        for _ in count_to(0 if TILES.folds else 2)
+    ]
     context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), statistics, slots)
     if TILES.adds_dq:
         exchange = make_exchange(dq_sum, k, TILES)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from flashgpt.kernels.flash.hopper.channel import Channel, make_barriers, receive, release, reserve, slot_of
-from flashgpt.kernels.flash.hopper.intrinsics import sync_warps
+from flashgpt.kernels.flash.hopper.intrinsics import count_to, sync_warps
 from flashgpt.kernels.flash.schedule import Tile
 
 STOP, WORK, REDO = (gl.constexpr(order) for order in range(3))
@@ -56,10 +56,7 @@ def next_order(mailbox: Channel, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def read_tile(mailbox: Channel, count: gl.tensor) -> Tile:
     first = slot_of(mailbox, count) * FIELDS
-    fields = ()
-    for field in gl.static_range(FIELDS):
-        fields += (read_word(mailbox.buffers[1], first + field),)
-    return Tile(*fields)
+    return Tile(*[read_word(mailbox.buffers[1], first + field) for field in count_to(FIELDS)])
 
 
 @gluon.jit

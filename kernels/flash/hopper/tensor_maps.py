@@ -12,7 +12,7 @@ Moving the base back would save an axis, but loads fault if the base is not vali
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from flashgpt.kernels.flash.launch import Pointer
 from flashgpt.kernels.flash.schedule import Tile
 
-TensorMap = tma.tensor_descriptor  # inside a kernel
+TensorMap: TypeAlias = tma.tensor_descriptor  # inside a kernel
 
 FAR = gl.constexpr(2**30)
 ALIGNMENT = 8  # 16 bytes, in elements

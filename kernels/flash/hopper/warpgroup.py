@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
 from flashgpt.kernels.flash.hopper.channel import receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
+    count_to,
     sync_warps,
     tma_store,
     unpack_pairs,
@@ -76,7 +77,7 @@ def begin_task(context: Context, count: gl.tensor, GROUP: gl.constexpr, TILES: g
         sync_warps()
         release(context.own, own_count)
     else:
-        operands = ()
+        operands = []
     return Task(sizes, tile, band, walk, tile.first + 64 * GROUP, count, own_count, operands)
 
 
@@ -140,10 +141,7 @@ def as_operand(pairs: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
 
 @gluon.jit
 def make_outlet(target: TensorMap, TILES: gl.constexpr) -> Outlet:
-    staging = ()
-    for _group in gl.static_range(gl.constexpr(TILES.groups * TILES.staged)):
-        staging += (allocate_blocks(target, 1).index(0),)
-    return Outlet(target, staging)
+    return Outlet(target, [allocate_blocks(target, 1).index(0) for _ in count_to(TILES.groups * TILES.staged)])
 
 
 @gluon.jit

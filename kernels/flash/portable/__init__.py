@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from flashgpt.kernels.flash.gradients import Statistics
@@ -17,6 +16,7 @@ from flashgpt.kernels.flash.portable.tiles import PortableChoice, PortableTiles,
 from flashgpt.kernels.flash.schedule import schedule_tiles
 from flashgpt.kernels.flash.scores import rules_of
 from flashgpt.kernels.problem import Problem
+from flashgpt.kernels.runtime import dot_precision
 
 
 def is_decoding(problem: Problem) -> bool:
@@ -25,9 +25,9 @@ def is_decoding(problem: Problem) -> bool:
 
 def choose_tiles(problem: Problem, platform: Platform) -> PortableChoice:
     q = problem.q
-    allow_tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    precision = dot_precision(q.dtype, platform.is_nvidia)
     reads_matrix = problem.bias is not None or problem.mask is not None
-    return portable_tiles(platform, q.dtype, q.shape[3], problem.v.shape[3], reads_matrix, allow_tf32)
+    return portable_tiles(platform, q.dtype, q.shape[3], problem.v.shape[3], reads_matrix, precision)
 
 
 def run(kernel: object, programs: int, tiles: PortableTiles, *arguments: object) -> None:

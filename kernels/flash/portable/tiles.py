@@ -54,14 +54,11 @@ def portable_tiles(
     dim: int,
     value_dim: int,
     reads_matrix: bool = False,
-    allow_tf32: bool = False,
+    precision: str = "ieee",
 ) -> PortableChoice:
     """`reads_matrix` says that a bias or a mask is loaded with each step."""
     dim, value_dim = padded(dim), padded(value_dim)
     width = max(dim, value_dim, 64)
-    precision = "ieee"
-    if dtype == torch.float32 and platform.is_nvidia:
-        precision = "tf32" if allow_tf32 else "tf32x3"  # three products of two-part numbers, as exact as fp32
     # Ampere's matrix instructions, where the newer ones go wrong. On Hopper, ptxas 12.8 drops operand addresses when
     # blocks of different shapes take turns in one buffer; on Blackwell, the parts of fp32 overflow tensor memory.
     arch = "sm80" if platform.is_hopper or (platform.arch.startswith("sm_10") and dtype == torch.float32) else None

@@ -41,13 +41,15 @@ def compile_cases(platform, cases):
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = run(kernel, *arguments, warmup=True, **options)
+        sass = binary.asm["sass"] if platform.is_hopper else ""
         compiled.append(
             {
                 "case": case,
                 "kernel": f"{kernel.fn.__module__.split('.')[3]}.{kernel.fn.__name__}",
                 "shared": binary.metadata.shared,
                 "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
-                "wgmma": "wgmma.mma_async" in binary.asm.get("ptx", ""),
+                "async_products": sass.count("HGMMA"),
+                "waits": sass.count("WARPGROUP.DEPBAR"),
             }
         )
 

@@ -29,7 +29,11 @@ def compile_for(arch, *cases):
     limit = PLATFORMS[arch].shared_bytes
     too_large = [k for k in kernels if k["shared"] > limit or k["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     assert not too_large
-    assert all(k["wgmma"] for k in kernels if k["kernel"].startswith("hopper."))
+    for kernel in kernels:
+        if kernel["kernel"].startswith("hopper."):  # short of registers, ptxas waits after every product
+            assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
+        else:
+            assert kernel["async_products"] == 0, kernel
     return {k["kernel"] for k in kernels}
 
 

@@ -5,6 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.flash.portable import choose_tiles
 from flashgpt.kernels.flash.portable.tiles import portable_tiles
 from tests.kernels.flash.platforms import PLATFORMS
 
@@ -34,7 +36,12 @@ def test_dims_are_padded_to_a_power_of_two(dim, width):
     assert (tiles.dim, tiles.value_dim) == (width, 64)
 
 
-def test_tf32_is_used_only_where_it_is_allowed():
-    exact, allowed = (portable_tiles(PLATFORMS["sm_90"], torch.float32, 64, 64, allow_tf32=tf32) for tf32 in (0, 1))
-    assert {tiles.precision for tiles in exact} == {"tf32x3"}
-    assert {tiles.precision for tiles in allowed} == {"tf32"}
+@pytest.mark.parametrize(("setting", "precision"), [("highest", "tf32x3"), ("high", "tf32")])
+def test_tf32_is_used_only_where_it_is_allowed(setting, precision):
+    problem = build_problem(*torch.empty(3, 8, 64))
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(setting)
+    try:
+        assert {tiles.precision for tiles in choose_tiles(problem, PLATFORMS["sm_90"])} == {precision}
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,86 @@
+"""The forms of the Hopper kernels that only long or large inputs reach."""
+
+import math
+
+import pytest
+import torch
+
+from tests.kernels.support import BF16, FP16, ON_HOPPER, both_passes, indices, make_qkv, packing, randn
+
+if not ON_HOPPER:
+    pytest.skip("needs a Hopper GPU", allow_module_level=True)
+
+from flashgpt import attention
+from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.flash.hopper.tiles import backward_tiles, forward_tiles, workload_of
+from tests.kernels.accuracy import assert_accurate, check_attention
+
+pytestmark = pytest.mark.gpu
+
+
+def check(q, k, v, dlse=None, **options):
+    """Returns the tiles of the forward kernel and of the first backward kernel."""
+    check_attention(q, k, v, backend="triton", kernel="triton-hopper", dlse=dlse, **options)
+    work = workload_of(build_problem(q, k, v, **options))
+    return forward_tiles(work), backward_tiles(work)[0]
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (BF16, 96), (BF16, 128), (FP16, 128)], ids=str)
+def test_long_walks_add_to_dq_in_the_kernel_for_keys(dtype, dim):
+    for queries, keys, options in (
+        (2111, 2305, {}),
+        (4203, 4100, {"causal": True}),
+        (4100, 4330, {"causal": True, "align": "bottom_right"}),
+    ):
+        _, backward = check(*make_qkv(1, 4, queries, keys, dim, key_heads=2, dtype=dtype), **options)
+        assert backward.adds_dq
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_packed_sequences_with_a_window_and_padding(dim):
+    q, k, v = make_qkv(1, 2, 6830, 7013, dim, key_heads=1)
+    q[:, :, 6801:] = k[:, :, 7003:] = v[:, :, 7003:] = k[:, :, :5] = v[:, :, :5] = math.nan
+    options = packing([3500, 0, 3301], [3333, 70, 3600]) | {"kv_starts": indices([5, 0, 0]), "sinks": randn(2)}
+    _, backward = check(q, k, v, dlse=True, window=(1500, 901), align="bottom_right", **options)
+    assert backward.adds_dq
+
+
+def test_very_low_scores_with_a_partial_tile_of_keys():
+    q, k, v = make_qkv(1, 1, 2100)
+    _, backward = check(q + 8, k - 8, v)
+    assert backward.adds_dq
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_three_warpgroups(dtype):
+    for length, causal in ((4133, False), (8200, True)):
+        forward, _ = check(*make_qkv(1, 1, length, dtype=dtype), causal=causal)
+        assert forward.groups == 3
+
+
+@pytest.mark.parametrize(("dim", "length"), [(64, 700), (128, 700), (64, 4200)])
+def test_tiles_that_overflow_are_done_again_among_tiles_that_do_not(dim, length):
+    q, k, v = make_qkv(1, 70_000 // length, length, dim=dim)
+    q[..., 0], k[..., 0] = 8 * (randn(*q.shape[:3]) > 2.5), 0
+    k[:, :, length // 2, 0] = 1000
+    forward, _ = check(q, k, v)
+    assert forward.keeps_max
+
+
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_tiles_taken_from_a_queue_match_tiles_that_are_dealt_out(length):
+    inputs = [randn(40, 4, length, 64, dtype=BF16) for _ in range(4)]
+    whole = both_passes(attention, *inputs[:3], dout=inputs[3], causal=True)
+    rows = [
+        both_passes(attention, q, k, v, dout=dout, causal=True)
+        for q, k, v, dout in zip(*(x.split(1) for x in inputs), strict=True)
+    ]
+    for name, result, parts in zip(("out", "dq", "dk", "dv"), whole, zip(*rows, strict=True), strict=True):
+        assert_accurate(name, result, torch.cat(parts).float())
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_deterministic_gradients_over_long_walks(dim):
+    qkv = make_qkv(2, 8, 4100, dim=dim, key_heads=2)
+    first, *others = (both_passes(attention, *qkv, causal=True, deterministic=True) for _ in range(4))
+    assert all(torch.equal(x, y) for other in others for x, y in zip(first, other, strict=True))
