@@ -13,6 +13,7 @@ from flashgpt.hardware import Hardware
 REST_MS = 1.0  # the least that the GPU spins before a timed call
 CYCLES_PER_MS = 2_000_000  # a slower clock only spins for longer
 EAGER_SHARE = 1 / 3  # of a turn's length, added to it
+SHORT_MS, FEWEST_SHORT_CALLS = 1.0, 20
 MOST_EAGER_CALLS = 50  # more could fill the launch queue, and the host would wait for the GPU
 
 
@@ -22,17 +23,22 @@ class Stopwatch:
         start = hardware.clock()
         self.peak_bytes = self._measure_gpu_memory() if hardware.is_gpu else self._measure_cpu_memory()
         self.call_ms = 1e3 * (hardware.clock() - start)
+        self.gpu_ms = math.inf  # until the first turn
 
     def take_turn(self, turn_ms: float) -> Samples:
         if self.call_ms < turn_ms * EAGER_SHARE:  # a short call would feel the caches that went cold between turns
             self.call()
         elif self.hardware.is_gpu:
             torch.cuda._sleep(1)  # brings this process back onto the GPU
-        host_ms = self._time_eager(min(math.ceil(turn_ms * EAGER_SHARE / self.call_ms), MOST_EAGER_CALLS))
+        calls = math.ceil(turn_ms * EAGER_SHARE / self.call_ms)
+        if self.gpu_ms < SHORT_MS:  # here the host is the limit, and it takes several calls to reach its pace
+            calls = max(calls, FEWEST_SHORT_CALLS)
+        host_ms = self._time_eager(min(calls, MOST_EAGER_CALLS))
         if not self.hardware.is_gpu:
             return Samples(wall_ms=[self.call_ms])
         rest_ms = max(REST_MS, 2 * min(host_ms))
         gpu_ms = self._time_gpu(math.ceil(turn_ms / (self.call_ms + REST_MS)), rest_ms)
+        self.gpu_ms = min(gpu_ms)
         return Samples(gpu_ms, [self.call_ms], host_ms)
 
     def _time_eager(self, calls: int) -> list[float]:
