@@ -36,6 +36,7 @@ class Schedule(NamedTuple):
     spans: Any  # from `plan`, if sequences differ in their extent
     tiles: Any  # from `plan`, if they are packed
     queue: Any  # tiles taken so far, for programs that fetch their own; then the length of `tiles`
+    shares_bias: int | None = None  # set if all batch rows read one bias, and so should be in flight together
 
 
 class Tile(NamedTuple):
@@ -66,7 +67,9 @@ def schedule_tiles(
     if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
         return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), heads * blocks
     queue = None if not queued else problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
-    return Schedule(sizes, None, None, queue), heads * blocks
+    return Schedule(
+        sizes, None, None, queue, 1 if problem.bias is not None and len(problem.bias) == 1 else None
+    ), heads * blocks
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,8 +133,10 @@ def find_tile(schedule: Schedule, sizes: Sizes, index: tl.tensor, ROWS: tl.const
     rank = blocks - 1 - in_section // section
     head = first_head + in_section % section
     if schedule.tiles is None:
-        sequence = head // heads
-        head = head % heads
+        if schedule.shares_bias is None:
+            sequence, head = head // heads, head % heads
+        else:
+            sequence, head = head % sizes.sequences, head // sizes.sequences
         block = rank if BY_KEYS else blocks - 1 - rank  # under a causal mask, early keys and late queries see most
     else:
         sequence = tl.load(schedule.tiles + 2 * rank)

@@ -94,10 +94,14 @@ def score(
     position: tl.tensor,
     offsets: tl.tensor,
     products: tl.tensor,
+    bias: tl.tensor,
     TILES: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, Site]:
-    """Scores of `rows` with the indices `position + offsets`, the softcap's share of their gradient, and their site."""
+    """Scores of `rows` with the indices `position + offsets`, the softcap's share of their gradient, and their site.
+
+    `bias` is the block of the bias if the caller has it, or else None.
+    """
     sizes, tile = rows.sizes, rows.tile
     if TILES.by_keys:
         queries = in_tensor(tile.q_start + position, offsets, sizes.queries, EDGE)[None, :]
@@ -116,7 +120,7 @@ def score(
     if rules.before_bias is not None:
         scores *= rules.before_bias
     if rules.bias is not None:
-        scores += gather(rules.bias, site).to(tl.float32)
+        scores += (gather(rules.bias, site) if bias is None else bias).to(tl.float32)
     if rules.slopes is not None:
         slope = tl.load(rules.slopes + tl.minimum(tile.sequence, sizes.sequences - 1) * rules.slope_stride + head)
         scores -= slope * distances(rows, position, offsets, TILES.by_keys)

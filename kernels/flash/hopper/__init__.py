@@ -3,6 +3,7 @@
 One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from flashgpt.kernels.flash.hopper.forward import forward_kernel
 from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
 from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
-from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, workload_of
+from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, full_bias, workload_of
 from flashgpt.kernels.flash.launch import launch
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.portable.rowwise import compute_delta, scale_into
@@ -30,12 +31,7 @@ def can_address(*tensors: Tensor) -> bool:
 def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
     work = workload_of(problem)
     tiles = forward_tiles(work)
-    maps = (
-        tensor_map(problem.q, 64, work.dim),
-        tensor_map(problem.k, tiles.step, work.dim),
-        tensor_map(problem.v, tiles.step, work.dim),
-        tensor_map(out, 64, work.dim),
-    )
+    maps = [*input_maps(problem, work.dim, tiles), tensor_map(out, 64, work.dim)]
     run(forward_kernel, problem, platform, work.dim, tiles, Statistics(lse), maps, fill_tail)
 
 
@@ -48,20 +44,22 @@ def differentiate(
     gradients: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     """Fill in delta and the gradients of `q`, `k` and `v`."""
-    (q, k, v), (dq, dk, dv) = problem[:3], gradients
+    dq, dk, dv = gradients
     if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
         dout = dout.clone(memory_format=torch.contiguous_format)
     work = workload_of(problem)
     passes = backward_tiles(work)
     dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
     if passes[-1].folds:
-        parts = q.new_empty((*q.shape[:3], 8), dtype=torch.bfloat16)
+        shape = (*dq.shape[:3], 8)
+        # With a sum in fp32, nothing reads or writes dq itself until the end.
+        room = dq.new_empty(shape) if dq_sum is None else dq.as_strided((math.prod(shape),), (1,)).view(shape)
+        parts = room.view(torch.bfloat16)
         statistics = Statistics(*statistics[:3], parts, problem.scale)
     if not passes[0].finds_delta:
         compute_delta(out, dout, statistics, zeroed=dq_sum)
     for tiles in passes:
-        queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
-        maps = [tensor_map(x, rows, work.dim) for x, rows in ((q, queries), (k, keys), (v, keys), (dout, queries))]
+        maps = [*input_maps(problem, work.dim, tiles), tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim)]
         if tiles.by_keys:
             kernel = key_gradient_kernel
             maps.append(tensor_map(parts, tiles.step, 16) if tiles.folds else None)
@@ -73,6 +71,21 @@ def differentiate(
         run(kernel, problem, platform, work.dim, tiles, statistics, maps)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
+
+
+def input_maps(problem: Problem, dim: int, tiles: HopperTiles) -> list[Any]:
+    """Of `q`, `k`, `v` and the bias."""
+    queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
+    bias = None
+    if tiles.streams_bias:
+        block = (tiles.step, tiles.rows) if tiles.by_keys else (tiles.rows, tiles.step)
+        bias = tensor_map(full_bias(problem), *block)
+    return [
+        tensor_map(problem.q, queries, dim),
+        tensor_map(problem.k, keys, dim),
+        tensor_map(problem.v, keys, dim),
+        bias,
+    ]
 
 
 def run(
@@ -90,4 +103,10 @@ def run(
     if rules.is_plain and statistics.dlse is None:  # then no tensor of the caller's is read through a pointer
         variant = (kernel.fn, tiles, dim, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
     arguments = (schedule, rules, statistics, *maps, tiles)
-    launch(kernel, min(count, platform.processors), *arguments, variant=variant, maxnreg=tiles.launch_registers)
+    launch(
+        kernel,
+        min(count, platform.processors * tiles.programs),
+        *arguments,
+        variant=variant,
+        maxnreg=tiles.launch_registers,
+    )

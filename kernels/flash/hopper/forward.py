@@ -33,6 +33,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    make_bias_channel,
     make_outlet,
     own_rows,
     product_layout,
@@ -67,13 +68,16 @@ def forward_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
+    bias: TensorMap,
     out: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
     own = make_channel((q,), TILES.own_slots * TILES.groups, 1)
     keys = make_stream((k,), TILES.stages, TILES.groups, STREAM_BARRIERS)
     values = make_stream((v,), TILES.stages, TILES.groups, SPARE_BARRIERS)
-    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (keys, values), statistics, ())
+    context = Context(
+        schedule, rules, make_mailbox(TILES.groups), own, (keys, values), make_bias_channel(bias, TILES), statistics, ()
+    )
     split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
 
 
@@ -102,14 +106,16 @@ def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: g
 
 
 @gluon.jit
-def await_turn(GROUP: gl.constexpr) -> None:
+def await_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
     """Warpgroups take turns to start products, so that one's softmax runs beside another's products."""
-    barrier_wait(TURN_BARRIERS + GROUP, 256)
+    if TILES.groups > 1:
+        barrier_wait(TURN_BARRIERS + GROUP, 256)
 
 
 @gluon.jit
 def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
-    barrier_arrive(TURN_BARRIERS + (GROUP + 1) % TILES.groups, 256)
+    if TILES.groups > 1:
+        barrier_arrive(TURN_BARRIERS + (GROUP + 1) % TILES.groups, 256)
 
 
 @gluon.jit
@@ -119,7 +125,7 @@ def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.cons
     products = start_product(q, keys.buffers[0].index(receive(keys, streamed)))
     products = warpgroup_mma_wait(0, deps=[products])
     release(keys, streamed)
-    scores, _, site = score_step(context, task, task.tile.head, 0, products, TILES, True)
+    scores, _, site = score_step(context, task, task.tile.head, 0, streamed, products, GROUP, TILES, True)
     nothing = gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
     weights, row_max, row_sum, _rescale = softmax_step(context.rules, scores, nothing - float("inf"), nothing, False)
     rounded = round_pairs(drop(context.rules, site, weights), q.dtype)
@@ -145,7 +151,7 @@ def next_step(
     k = keys.buffers[0].index(receive(keys, streamed))
     v = values.buffers[0].index(slot_of(values, streamed - 1))
     previous = as_operand(rounded, v)
-    await_turn(GROUP)
+    await_turn(GROUP, TILES)
     products = start_product(q, k)
     receive(values, streamed - 1)
     accumulator = warpgroup_mma(previous, v, accumulator, is_async=True)
@@ -153,7 +159,7 @@ def next_step(
 
     products = warpgroup_mma_wait(1, deps=[products])
     release(keys, streamed)
-    scores, _, site = score_step(context, task, task.tile.head, step, products, TILES, EXACT)
+    scores, _, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EXACT)
     if RESCALES:
         weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, TILES.checked and not EXACT)
     else:
@@ -187,7 +193,7 @@ def finish(
     release(values, state.streamed - 1)
     out = scale_rows(accumulator, factor)
     size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)
-    write_result(context, task, outlet, out, 0, GROUP, TILES)
+    write_result(context, task, outlet, out, GROUP, TILES)
     end_task(context, task, TILES)
     in_range = (size < float("inf")) & (row_sum > 0.5) & (row_sum < LARGEST_SUM)
     return ~in_range & (rows < tile.q_length)

@@ -35,6 +35,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    make_bias_channel,
     make_outlet,
     operand_layout,
     own_rows,
@@ -69,6 +70,7 @@ def key_gradient_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
+    bias: TensorMap,
     dout: TensorMap,
     parts: TensorMap,
     dk: TensorMap,
@@ -76,13 +78,17 @@ def key_gradient_kernel(
     dq_sum: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
-    own = make_channel((k, v), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1)
+    own = make_channel(
+        (k, v) if TILES.gives_dk else (k,), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1
+    )
     stream = make_stream((q, dout, parts) if TILES.folds else (q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
     slots = [
         gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN)
         for _ in count_to(0 if TILES.folds else 2)
     ]
-    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), statistics, slots)
+    context = Context(
+        schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_bias_channel(bias, TILES), statistics, slots
+    )
     if TILES.adds_dq:
         exchange = make_exchange(dq_sum, k, TILES)
         outlet = lend_staging(exchange, dk)
@@ -97,7 +103,8 @@ def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr,
     count, streamed = 0, 0
     while next_order(context.mailbox, count) != STOP:
         task = begin_task(context, count, GROUP, TILES)
-        state = State(zeros(context.own.buffers[0].shape[2]), zeros(context.own.buffers[1].shape[2]), streamed)
+        nothing = zeros(context.own.buffers[0].shape[2])
+        state = State(nothing, nothing, streamed)
         for member in range(task.sizes.group):
             head = task.tile.head * task.sizes.group + member
             state = walk_head(context, task, outlets.dq, state, head, GROUP, TILES)
@@ -107,9 +114,9 @@ def differentiate_tiles(context: Context, outlets: Outlets, GROUP: gl.constexpr,
             free_operands(context, task, TILES)
         dk, dv = finish_key_gradients(context.schedule, context.rules, task.band, state.dk, state.dv)
         if TILES.gives_dv:
-            write_result(context, task, outlets.dv, dv, 1, GROUP, TILES)
+            write_result(context, task, outlets.dv, dv, GROUP, TILES)
         if TILES.gives_dk:
-            write_result(context, task, outlets.dk, dk, 0, GROUP, TILES)
+            write_result(context, task, outlets.dk, dk, GROUP, TILES)
         end_task(context, task, TILES)
         release(context.mailbox, count)
         count, streamed = count + 1, state.streamed
@@ -177,21 +184,21 @@ def take_step(
 ) -> State:
     rules, stream = context.rules, context.streams[0]
     dk, dv, streamed = state
-    k, v = own_rows(context, task, streamed, GROUP, TILES)
+    own = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
     q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
-    products = start_product(k, q)
+    products = start_product(own[0], q)
     if TILES.folds:
         products = add_parts(products, stream.buffers[2].index(slot), 0)
     if TILES.gives_dk:
-        dp = start_product(v, dout)
+        dp = start_product(own[1], dout)
         if TILES.folds:
             dp = add_parts(dp, stream.buffers[2].index(slot), 4)
     if TILES.adds_dq and not FIRST:
         send_dq(task, exchange, head, step - 2, GROUP, TILES)
 
     products = warpgroup_mma_wait((1 + TILES.folds) * TILES.gives_dk, deps=[products])
-    scores, damping, site = score_step(context, task, head, step, products, TILES, EDGE)
+    scores, damping, site = score_step(context, task, head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(rules, scores, read_statistic(context, 0, slot, TILES))
     if TILES.gives_dk:
         delta = read_statistic(context, 1, slot, TILES)

@@ -26,6 +26,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    make_bias_channel,
     make_outlet,
     operand_layout,
     own_rows,
@@ -48,6 +49,7 @@ def query_gradient_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
+    bias: TensorMap,
     dout: TensorMap,
     out: TensorMap,
     dq: TensorMap,
@@ -56,7 +58,9 @@ def query_gradient_kernel(
     """Given `out`, it also computes delta, for itself and for the kernel that follows."""
     own = make_channel((q, dout, out) if TILES.finds_delta else (q, dout), TILES.own_slots * TILES.groups, 1)
     stream = make_stream((k, v), TILES.stages, TILES.groups, STREAM_BARRIERS)
-    context = Context(schedule, rules, make_mailbox(TILES.groups), own, (stream,), statistics, ())
+    context = Context(
+        schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_bias_channel(bias, TILES), statistics, ()
+    )
     split_roles(differentiate_tiles, load_tiles, context, make_outlet(dq, TILES), TILES)
 
 
@@ -77,7 +81,6 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
             task,
             outlet,
             finish_gradient(context.schedule, task.band, dq, context.rules.scale),
-            0,
             GROUP,
             TILES,
         )
@@ -126,7 +129,7 @@ def take_step(
     dp = start_product(own[1], v)
 
     products = warpgroup_mma_wait(1, deps=[products])
-    scores, damping, site = score_step(context, task, task.tile.head, step, products, TILES, EDGE)
+    scores, damping, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(context.rules, scores, offset[:, None]) * damping
     compute_now(p, streamed)
     dp = warpgroup_mma_wait(0, deps=[dp])

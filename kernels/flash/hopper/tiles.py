@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
+from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable
 from flashgpt.kernels.flash.launch import padded
 from flashgpt.kernels.problem import Problem
 
@@ -17,7 +19,8 @@ class Workload(NamedTuple):
     dim: int  # padded
     reach: int  # the keys that an average query sees, rounded down to a power of two
     deterministic: bool
-    reads_matrix: bool  # a bias or a mask
+    streams_bias: bool  # TMA can fetch it
+    reads_matrix: bool  # each thread has to fetch its part of a bias or a mask
     is_lean: bool  # no option claims registers in the inner loop
     folds: bool  # the backward pass can subtract the log-sum-exp and delta before the scores are formed
     keeps_max: bool  # the largest score at the band's edges is likely to serve for the whole row
@@ -31,6 +34,8 @@ class HopperTiles:
     own_slots: int = 1  # tiles whose own rows it holds
     in_registers: bool = False  # the own rows are kept there, which frees their slot at once
     staged: bool = True  # results have shared memory of their own to leave through
+    programs: int = 1  # on each processor
+    streams_bias: bool = False
     # The forward pass
     keeps_max: bool = False  # inner steps keep the maximum that the edges found
     checked: bool = False  # inner steps cut corners, so a tile may have to be done again
@@ -51,16 +56,21 @@ class HopperTiles:
 
     @property
     def loader_registers(self) -> int:
-        return 24 if self.groups == 2 else 32
+        return 32 if self.groups == 3 else 24
 
     @property
     def registers(self) -> int:
         """For each thread of a warpgroup. A processor has 512 for every 128 threads."""
-        return (512 - self.loader_registers) // self.groups // 8 * 8
+        return (self.launch_registers * (self.groups + 1) - self.loader_registers) // self.groups // 8 * 8
 
     @property
     def launch_registers(self) -> int:
-        return 512 // (self.groups + 1) // 8 * 8
+        return 512 // self.programs // (self.groups + 1) // 8 * 8
+
+
+def full_bias(problem: Problem) -> Tensor:
+    assert problem.bias is not None
+    return problem.bias.expand(*problem.q.shape[:3], problem.k.shape[2])
 
 
 def workload_of(problem: Problem) -> Workload:
@@ -72,16 +82,23 @@ def workload_of(problem: Problem) -> Workload:
         reach = min(reach, left + right)
     elif left is not None or right is not None:
         reach //= 2
-    reads_matrix = bias is not None or problem.mask is not None
+    # TMA wants every block to start on a 16-byte boundary, which a window's or a sequence's own start would upset.
+    from_zero = left is None and not problem.packed and problem.kv_starts is None
+    dim = padded(max(problem.q.shape[3], problem.v.shape[3]), 32)
+    streams_bias = bias is not None and dim < 256 and from_zero and is_addressable(full_bias(problem))
+    reads_matrix = (bias is not None and not streams_bias) or problem.mask is not None
     folds = bias is problem.softcap is None and not problem.dropout and 1e-30 < abs(problem.scale) < 1e30
     return Workload(
-        padded(max(problem.q.shape[3], problem.v.shape[3]), 32),
+        dim,
         padded(reach + 1, 2) // 2,
         problem.deterministic,
+        streams_bias,
         reads_matrix,
         folds and not reads_matrix and problem.alibi_slopes is None,
         folds,
-        problem.q.dtype == torch.bfloat16 and not reads_matrix and (problem.alibi_slopes is None or right == 0),
+        problem.q.dtype == torch.bfloat16
+        and bias is problem.mask is None
+        and (problem.alibi_slopes is None or right == 0),
     )
 
 
@@ -94,10 +111,11 @@ def forward_tiles(work: Workload) -> HopperTiles:
     else:
         # The softmax takes longer than the products here. A third warpgroup hides more of it, but widens the edges.
         groups = 3 if work.reach >= 4096 and work.is_lean else 2
-        tiles = HopperTiles(step=128, stages=4, groups=groups, own_slots=2)
-    if work.reads_matrix:  # its block needs registers too
+        tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, groups=groups, own_slots=2)
+    if work.reads_matrix or (work.streams_bias and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
-    return replace(tiles, keeps_max=work.keeps_max, checked=not work.reads_matrix)
+    checked = not (work.reads_matrix or work.streams_bias)
+    return replace(tiles, streams_bias=work.streams_bias, keeps_max=work.keeps_max, checked=checked)
 
 
 @functools.cache
@@ -105,13 +123,14 @@ def backward_tiles(work: Workload) -> tuple[HopperTiles, ...]:
     """One entry for each kernel that is to run."""
     if work.dim == 256:  # dk and dv do not fit the registers together
         queries = HopperTiles(step=32, stages=3, staged=False)
-        return queries, replace(queries, by_keys=True, gives_dk=False), replace(queries, by_keys=True, gives_dv=False)
+        values = HopperTiles(step=64, stages=2, staged=False, by_keys=True, gives_dk=False)
+        return queries, values, replace(queries, by_keys=True, gives_dv=False)
     step = 128 if work.dim < 128 and work.is_lean else 64
-    keys = HopperTiles(step, stages=3, by_keys=True, folds=work.folds)
+    tiles = HopperTiles(step, stages=2 if work.streams_bias and work.dim == 128 else 3, streams_bias=work.streams_bias)
+    keys, queries = replace(tiles, by_keys=True, folds=work.folds), replace(tiles, finds_delta=True)
     # Over a long walk, five products a step and a sum in fp32 beat the seven products of two kernels.
     if work.reach >= 2048 and work.dim >= 64 and work.is_lean and not work.deterministic:
         return (replace(keys, stages=2, adds_dq=True),)
-    queries = HopperTiles(step, stages=3, finds_delta=True)
     if work.dim == 128:
         return replace(queries, in_registers=work.is_lean), keys
     return replace(queries, own_slots=2), replace(keys, own_slots=2)

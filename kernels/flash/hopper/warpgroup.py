@@ -8,7 +8,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
 from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
-from flashgpt.kernels.flash.hopper.channel import receive, release, slot_of
+from flashgpt.kernels.flash.hopper.channel import Channel, make_channel, receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     count_to,
     sync_warps,
@@ -112,14 +112,32 @@ def score_step(
     task: Task,
     head: gl.tensor,
     step: gl.tensor,
+    streamed: gl.tensor,
     products: gl.tensor,
+    GROUP: gl.constexpr,
     TILES: gl.constexpr,
     EDGE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, Site]:
     """The scores of a step, their damping and their site."""
     rows = Rows(task.sizes, task.tile, task.band, rows_of(task, TILES))
     offsets = gl.arange(0, TILES.step, gl.SliceLayout(0, product_layout(TILES.step)))
-    return score(context.rules, rows, head, position_at(task.walk, step, TILES.step), offsets, products, TILES, EDGE)
+    bias = take_bias(context.bias, streamed, GROUP, TILES) if TILES.streams_bias else None
+    position = position_at(task.walk, step, TILES.step)
+    return score(context.rules, rows, head, position, offsets, products, bias, TILES, EDGE)
+
+
+@gluon.jit
+def make_bias_channel(bias: TensorMap, TILES: gl.constexpr) -> Channel:
+    return make_channel((bias,), 2, TILES.groups) if TILES.streams_bias else ()
+
+
+@gluon.jit
+def take_bias(channel: Channel, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tensor:
+    block = channel.buffers[0].index(receive(channel, streamed))
+    share = block.slice(64 * GROUP, 64, dim=1).permute((1, 0)) if TILES.by_keys else block.slice(64 * GROUP, 64)
+    bias = share.load(product_layout(TILES.step))
+    release(channel, streamed)
+    return bias
 
 
 @gluon.jit
@@ -165,14 +183,13 @@ def write_result(
     task: Task,
     outlet: Outlet,
     values: gl.tensor,
-    OWN_BUFFER: gl.constexpr,
     GROUP: gl.constexpr,
     TILES: gl.constexpr,
 ) -> None:
     if TILES.staged:
         buffer = outlet.staging[GROUP]
     else:
-        buffer = context.own.buffers[OWN_BUFFER].index(slot_of(context.own, task.own_count))
+        buffer = context.own.buffers[0].index(slot_of(context.own, task.own_count))
     await_stores()
     stage(buffer, values)
     place = place_of(task.tile, task.tile.head, task.first, 0, TILES.by_keys)

@@ -66,7 +66,8 @@ def query_step(
     q, dout, offset, delta = queries
     tile, offsets = rows.tile, tl.arange(0, TILES.step)
     k, v = load_keys(saved, tile, tile.head // rows.sizes.group, position + offsets, TILES)
-    scores, damping, site = score(rules, rows, tile.head, position, offsets, multiply(q, k.T, None, TILES), TILES, EDGE)
+    products = multiply(q, k.T, None, TILES)
+    scores, damping, site = score(rules, rows, tile.head, position, offsets, products, None, TILES, EDGE)
     p = probabilities(rules, scores, offset[:, None])
     return logit_gradients(rules, site, p, multiply(dout, v.T, None, TILES), delta[:, None]), damping, k
 
@@ -111,7 +112,7 @@ def key_gradient_kernel(
                 position = position_at(walk, step, TILES.step)
                 q, dout, offset, delta = load_queries(rules, saved, sizes, tile, head, position + offsets, TILES)
                 products = multiply(k, q.T, None, TILES)
-                scores, damping, site = score(rules, rows, head, position, offsets, products, TILES, not INNER)
+                scores, damping, site = score(rules, rows, head, position, offsets, products, None, TILES, not INNER)
                 p = probabilities(rules, scores, offset[None, :])
                 ds = logit_gradients(rules, site, p, multiply(v, dout.T, None, TILES), delta[None, :])
                 dv = multiply(drop(rules, site, p), dout, dv, TILES)

@@ -64,7 +64,9 @@ def attend(
         keys = position + offsets
         k_block = load_rows(k, tile.batch, queries.key_head, tile.k_start, tile.k_length, keys, TILES.dim)
         products = multiply(queries.q, k_block.T, None, TILES)
-        scores, _damping, site = score(rules, queries.rows, queries.head, position, offsets, products, TILES, EDGE)
+        scores, _damping, site = score(
+            rules, queries.rows, queries.head, position, offsets, products, None, TILES, EDGE
+        )
         weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, False)
         v_block = load_rows(v, tile.batch, queries.key_head, tile.k_start, tile.k_length, keys, TILES.value_dim)
         accumulator = multiply(drop(rules, site, weights), v_block, accumulator * rescale[:, None], TILES)
