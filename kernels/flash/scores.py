@@ -142,9 +142,14 @@ def in_tensor(start: tl.tensor, offsets: tl.tensor, size: tl.tensor, MAY_LEAVE: 
 
 
 @triton.jit
+def address_in(x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    plane = x.pointer + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
+    return plane + rows.to(tl.int64) * x.row_stride + columns.to(tl.int64) * x.column_stride
+
+
+@triton.jit
 def gather(matrix: View, site: Site) -> tl.tensor:
-    plane = site.tile.batch.to(tl.int64) * matrix.batch_stride + site.head.to(tl.int64) * matrix.head_stride
-    return tl.load(matrix.pointer + plane + site.queries * matrix.row_stride + site.keys * matrix.column_stride)
+    return tl.load(address_in(matrix, site.tile.batch, site.head, site.queries, site.keys))
 
 
 @triton.jit

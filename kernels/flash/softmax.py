@@ -8,15 +8,11 @@ from flashgpt.kernels.flash.scores import LOG2_E, Rules
 
 
 @triton.jit
-def softmax_step(
-    rules: Rules, scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, FUSED: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The block's weights, the new maximum and sum, and the factor that rescales what was accumulated before."""
+def softmax_step(rules: Rules, scores: tl.tensor, row_max: tl.tensor, FUSED: tl.constexpr) -> tl.tuple:
+    """The block's weights, the new maximum, and the factor that rescales all that was summed before."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     reference = tl.where(new_max == -float("inf"), 0.0, new_max)
-    weights = weigh(rules, scores, reference, FUSED)
-    rescale = tl.exp2((row_max - reference) * (rules.unit * LOG2_E))
-    return weights, new_max, row_sum * rescale + tl.sum(weights, 1), rescale
+    return weigh(rules, scores, reference, FUSED), new_max, tl.exp2((row_max - reference) * (rules.unit * LOG2_E))
 
 
 @triton.jit

@@ -55,8 +55,7 @@ class State(NamedTuple):
     weights: Any  # of the last step, rounded, and not yet multiplied with its values
     accumulator: Any
     row_max: Any
-    row_sum: Any
-    thread_sums: Any  # the rest of `row_sum`, not yet added across the four threads that share a row
+    thread_sums: Any  # the sum of the weights, not yet added across the four threads that share a row
     streamed: Any
 
 
@@ -126,11 +125,10 @@ def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.cons
     products = warpgroup_mma_wait(0, deps=[products])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, 0, streamed, products, GROUP, TILES, True)
-    nothing = gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
-    weights, row_max, row_sum, _rescale = softmax_step(context.rules, scores, nothing - float("inf"), nothing, False)
+    row_max = gl.full([64], -float("inf"), gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
+    weights, row_max, _rescale = softmax_step(context.rules, scores, row_max, False)
     rounded = round_pairs(drop(context.rules, site, weights), q.dtype)
-    accumulator, thread_sums = zeros(values.buffers[0].shape[2]), gl.zeros_like(sum_in_threads(weights))
-    return State(rounded, accumulator, row_max, row_sum, thread_sums, streamed + 1)
+    return State(rounded, zeros(values.buffers[0].shape[2]), row_max, sum_in_threads(weights), streamed + 1)
 
 
 @gluon.jit
@@ -146,7 +144,7 @@ def next_step(
     RESCALES: gl.constexpr = EXACT or not TILES.keeps_max
     rules = context.rules
     keys, values = context.streams
-    rounded, accumulator, row_max, row_sum, thread_sums, streamed = state
+    rounded, accumulator, row_max, thread_sums, streamed = state
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
     k = keys.buffers[0].index(receive(keys, streamed))
     v = values.buffers[0].index(slot_of(values, streamed - 1))
@@ -161,18 +159,19 @@ def next_step(
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EXACT)
     if RESCALES:
-        weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, TILES.checked and not EXACT)
+        weights, row_max, rescale = softmax_step(rules, scores, row_max, TILES.checked and not EXACT)
+        thread_sums = scale_rows(thread_sums, rescale)
     else:
         weights = weigh(rules, scores, row_max, True)
-        thread_sums += sum_in_threads(weights)
+    thread_sums += sum_in_threads(weights)
     weights = drop(rules, site, weights)
-    compute_now(row_sum if RESCALES else thread_sums, streamed)
+    compute_now(thread_sums, streamed)
 
     accumulator, previous = warpgroup_mma_wait(0, deps=[accumulator, previous])
     release(values, streamed - 1)
     if RESCALES:
         accumulator = scale_rows(accumulator, rescale)
-    return State(round_pairs(weights, v.dtype), accumulator, row_max, row_sum, thread_sums, streamed + 1)
+    return State(round_pairs(weights, v.dtype), accumulator, row_max, thread_sums, streamed + 1)
 
 
 @gluon.jit
@@ -185,7 +184,7 @@ def finish(
     weights = as_operand(state.weights, v)
     accumulator = warpgroup_mma(weights, v, state.accumulator, is_async=True)
     free_operands(context, task, TILES)
-    row_sum = state.row_sum + gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
+    row_sum = gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
     factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, row_sum)
     gl.store(context.statistics.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
 

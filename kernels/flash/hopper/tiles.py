@@ -21,6 +21,7 @@ class Workload(NamedTuple):
     deterministic: bool
     streams_bias: bool  # TMA can fetch it
     reads_matrix: bool  # each thread has to fetch its part of a bias or a mask
+    drops: bool
     is_lean: bool  # no option claims registers in the inner loop
     folds: bool  # the backward pass can subtract the log-sum-exp and delta before the scores are formed
     keeps_max: bool  # the largest score at the band's edges is likely to serve for the whole row
@@ -94,6 +95,7 @@ def workload_of(problem: Problem) -> Workload:
         problem.deterministic,
         streams_bias,
         reads_matrix,
+        problem.dropout > 0,
         folds and not reads_matrix and problem.alibi_slopes is None,
         folds,
         problem.q.dtype == torch.bfloat16
@@ -106,10 +108,15 @@ def workload_of(problem: Problem) -> Workload:
 def forward_tiles(work: Workload) -> HopperTiles:
     if work.dim == 256:
         tiles = HopperTiles(step=64, stages=2, staged=False)
+    elif work.dim == 128 and work.reach < 128:
+        tiles = HopperTiles(step=64, stages=2 if work.streams_bias else 4, in_registers=work.is_lean)
     elif work.dim == 128:
-        tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean)
+        tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean and work.keeps_max)
+    # At smaller dims the softmax takes longer than the products, and a third warpgroup hides more of it. Where the
+    # band's edges are much of the work, each warpgroup is a program of its own, which keeps the edges narrow.
+    elif (work.reach <= 512 or work.drops) and not (work.reads_matrix or work.streams_bias):
+        tiles = HopperTiles(step=64, stages=3, groups=1, programs=3, own_slots=2)
     else:
-        # The softmax takes longer than the products here. A third warpgroup hides more of it, but widens the edges.
         groups = 3 if work.reach >= 4096 and work.is_lean else 2
         tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, groups=groups, own_slots=2)
     if work.reads_matrix or (work.streams_bias and work.dim == 128):  # to leave it registers, or shared memory

@@ -59,6 +59,7 @@ def query_step(
     rows: Rows,
     queries: tl.tuple,
     position: tl.tensor,
+    bias: tl.tensor,
     TILES: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
@@ -67,7 +68,7 @@ def query_step(
     tile, offsets = rows.tile, tl.arange(0, TILES.step)
     k, v = load_keys(saved, tile, tile.head // rows.sizes.group, position + offsets, TILES)
     products = multiply(q, k.T, None, TILES)
-    scores, damping, site = score(rules, rows, tile.head, position, offsets, products, None, TILES, EDGE)
+    scores, damping, site = score(rules, rows, tile.head, position, offsets, products, bias, TILES, EDGE)
     p = probabilities(rules, scores, offset[:, None])
     return logit_gradients(rules, site, p, multiply(dout, v.T, None, TILES), delta[:, None]), damping, k
 
@@ -85,7 +86,7 @@ def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out
     for INNER in tl.static_range(2):
         for step in range(walk.edges if INNER else 0, walk.steps if INNER else walk.edges):
             position = position_at(walk, step, TILES.step)
-            ds, damping, k = query_step(rules, saved, rows, queries, position, TILES, not INNER)
+            ds, damping, k = query_step(rules, saved, rows, queries, position, None, TILES, not INNER)
             dq = multiply(ds * damping, k, dq, TILES)
     dq = finish_gradient(schedule, rows.band, dq, rules.scale)
     store_rows(dq_out, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, dq)

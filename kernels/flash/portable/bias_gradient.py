@@ -6,30 +6,42 @@ import triton.language as tl
 from flashgpt.kernels.flash.band import band_of, reach_of
 from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.backward import Saved, load_queries, query_step
-from flashgpt.kernels.flash.portable.blocks import narrow
-from flashgpt.kernels.flash.schedule import Schedule, sizes_of, tile_at
-from flashgpt.kernels.flash.scores import Rows, Rules
+from flashgpt.kernels.flash.portable.blocks import narrow, within
+from flashgpt.kernels.flash.schedule import Schedule, Sizes, sizes_of, tile_at
+from flashgpt.kernels.flash.scores import Rows, Rules, address_in
 
 
 @triton.jit
-def take_axis(
-    index: tl.tensor, size: tl.tensor, STEP: tl.constexpr, SUMMED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def take_axis(index: tl.tensor, size: tl.tensor, STEP: tl.constexpr, SUMMED: tl.constexpr) -> tl.tuple:
     """Peel one axis off a program's index: the range that it covers there, and the rest of the index."""
     if SUMMED:
-        return 0 * index, size, index
+        return (0 * index, size), index
     else:
         blocks = (size + (STEP - 1)) // STEP
         first = index % blocks * STEP
-        return first, first + STEP, index // blocks
+        return (first, first + STEP), index // blocks
 
 
 @triton.jit
-def overlap(
-    first: tl.tensor, stop: tl.tensor, start: tl.tensor, end: tl.tensor, STEP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The part of range(first, stop, STEP) whose steps touch [start, end)."""
-    return first + tl.maximum(start - first, 0) // STEP * STEP, tl.minimum(stop, end)
+def narrow_down(schedule: Schedule, sizes: Sizes, sequences: tl.tuple, queries: tl.tuple, keys: tl.tuple) -> tl.tuple:
+    """Shrink these ranges to the box around all the pairs in them that are visible. Indices are the tensors'."""
+    low, high = (sequences[1], queries[1], keys[1]), (sequences[0], queries[0], keys[0])
+    for sequence in range(sequences[0], sequences[1]):
+        tile = tile_at(schedule, sizes, sequence + 0 * sizes.heads, 0, 0)
+        first, stop = tl.maximum(queries[0] - tile.q_start, 0), tl.minimum(queries[1] - tile.q_start, tile.q_length)
+        near, far = reach_of(band_of(sizes, tile, False), first, stop - 1)
+        near, far = tl.maximum(near + tile.k_start, keys[0]), tl.minimum(far + tile.k_start, keys[1])
+        if (first < stop) & (near < far):
+            low = (tl.minimum(low[0], sequence), tl.minimum(low[1], tile.q_start + first), tl.minimum(low[2], near))
+            high = (tile.sequence + 1, tl.maximum(high[1], tile.q_start + stop), tl.maximum(high[2], far))
+    return (low[0], high[0]), (low[1], high[1]), (low[2], high[2])
+
+
+@triton.jit
+def steps_over(span: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
+    """The first and the number of the blocks that touch a range."""
+    first = span[0] // STEP
+    return first, tl.maximum((span[1] + (STEP - 1)) // STEP - first, 0)
 
 
 @triton.jit
@@ -39,33 +51,39 @@ def bias_gradient_kernel(
     """SUMMED says, for each of the four axes, whether `dbias` has size 1 there."""
     rules, saved = rules, saved  # see `View`
     sizes = sizes_of(schedule)
-    first_key, stop_key, index = take_axis(tl.program_id(0), sizes.keys, TILES.step, SUMMED[3])
-    first_query, stop_query, index = take_axis(index, sizes.queries, TILES.rows, SUMMED[2])
-    first_head, stop_head, index = take_axis(index, sizes.heads, 1, SUMMED[1])
-    first_sequence, stop_sequence, index = take_axis(index, sizes.sequences, 1, SUMMED[0])
+    keys, index = take_axis(tl.program_id(0), sizes.keys, TILES.step, SUMMED[3])
+    queries, index = take_axis(index, sizes.queries, TILES.rows, SUMMED[2])
+    heads, index = take_axis(index, sizes.heads, 1, SUMMED[1])
+    sequences, index = take_axis(index, sizes.sequences, 1, SUMMED[0])
     row_offsets, key_offsets = tl.arange(0, TILES.rows), tl.arange(0, TILES.step)
+    lines, columns = queries[0] + row_offsets[:, None], keys[0] + key_offsets[None, :]
+    exists = (lines < sizes.queries) & ((columns < dbias.columns) | SUMMED[3])
+    bias = tl.load(address_in(rules.bias, sequences[0], heads[0], lines, columns), exists, 0.0)
 
+    # One flat loop, so that its loads are pipelined.
+    box = narrow_down(schedule, sizes, sequences, queries, keys)
+    first_sequence, sequence_steps = steps_over(box[0], 1)
+    first_query, query_steps = steps_over(box[1], TILES.rows)
+    first_key, key_steps = steps_over(box[2], TILES.step)
+    head_steps = heads[1] - heads[0]
     total = tl.full([TILES.rows, TILES.step], 0.0, tl.float32)
-    for sequence in range(first_sequence, stop_sequence):
-        for head in range(first_head, stop_head):
-            tile = tile_at(schedule, sizes, sequence + 0 * index, head + 0 * index, 0 * index)
-            band = band_of(sizes, tile, False)
-            # The blocks are the tensor's, so here they may begin before the sequence does.
-            low, high = overlap(first_query - tile.q_start, stop_query - tile.q_start, 0, tile.q_length, TILES.rows)
-            for first in range(low, high, TILES.rows):
-                rows = Rows(sizes, tile, band, first + row_offsets)
-                queries = load_queries(rules, saved, sizes, tile, tile.head, rows.index, TILES)
-                start, end = reach_of(band, first + 0 * index, first + (TILES.rows - 1))
-                near, far = overlap(first_key - tile.k_start, stop_key - tile.k_start, start, end, TILES.step)
-                for position in range(near, far, TILES.step):
-                    ds, _damping, _k = query_step(rules, saved, rows, queries, position, TILES, True)
-                    total += tl.where((rows.index >= 0)[:, None] & (position + key_offsets >= 0)[None, :], ds, 0.0)
+    for step in range(sequence_steps * head_steps * query_steps * key_steps):
+        key_block, rest = first_key + step % key_steps, step // key_steps
+        query_block, rest = first_query + rest % query_steps, rest // query_steps
+        tile = tile_at(schedule, sizes, first_sequence + rest // head_steps, heads[0] + rest % head_steps, 0)
+        # The blocks are the tensor's, so they may begin before the sequence does.
+        rows = Rows(sizes, tile, band_of(sizes, tile, False), query_block * TILES.rows - tile.q_start + row_offsets)
+        position = key_block * TILES.step - tile.k_start
+        own = load_queries(rules, saved, sizes, tile, tile.head, rows.index, TILES)
+        ds, _damping, _k = query_step(rules, saved, rows, own, position, bias, TILES, True)
+        inside = within(rows.index, tile.q_length)[:, None] & within(position + key_offsets, tile.k_length)[None, :]
+        total += tl.where(inside, ds, 0.0)
 
-    lines, keys = first_query + row_offsets[:, None], first_key + key_offsets[None, :]
     if SUMMED[2]:
         total, lines = tl.sum(total, 0, keep_dims=True), tl.full([1, 1], 0, tl.int32)
     if SUMMED[3]:
-        total, keys = tl.sum(total, 1, keep_dims=True), tl.full([1, 1], 0, tl.int32)
-    corner = first_sequence.to(tl.int64) * dbias.batch_stride + first_head.to(tl.int64) * dbias.head_stride
-    pointers = dbias.pointer + corner + lines.to(tl.int64) * dbias.row_stride + keys
-    tl.store(pointers, narrow(total, dbias.pointer.dtype.element_ty), (lines < sizes.queries) & (keys < dbias.columns))
+        total, columns = tl.sum(total, 1, keep_dims=True), tl.full([1, 1], 0, tl.int32)
+    exists = (lines < sizes.queries) & (columns < dbias.columns)
+    tl.store(
+        address_in(dbias, sequences[0], heads[0], lines, columns), narrow(total, dbias.pointer.dtype.element_ty), exists
+    )

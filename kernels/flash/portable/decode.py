@@ -80,7 +80,7 @@ def join_kernel(
         maxima = tl.load(parts[0] + part, exists, -float("inf"))
         sums = tl.load(parts[1] + part, exists, 0.0)
         values = tl.load(parts[2] + part.T * WIDTH + tl.arange(0, WIDTH)[None, :], exists.T, 0.0)
-        weights, row_max, _, rescale = softmax_step(rules, maxima, row_max, row_sum, False)
+        weights, row_max, rescale = softmax_step(rules, maxima, row_max, False)
         row_sum = row_sum * rescale + tl.sum(weights * sums, 1)
         accumulator = accumulator * rescale[:, None] + tl.sum(weights.T * values, 0)[None, :]
     write_rows(rules, sizes, tile, tile.head, rows, (row_max, row_sum, accumulator), out, lse)

@@ -67,7 +67,8 @@ def attend(
         scores, _damping, site = score(
             rules, queries.rows, queries.head, position, offsets, products, None, TILES, EDGE
         )
-        weights, row_max, row_sum, rescale = softmax_step(rules, scores, row_max, row_sum, False)
+        weights, row_max, rescale = softmax_step(rules, scores, row_max, False)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
         v_block = load_rows(v, tile.batch, queries.key_head, tile.k_start, tile.k_length, keys, TILES.value_dim)
         accumulator = multiply(drop(rules, site, weights), v_block, accumulator * rescale[:, None], TILES)
     return row_max, row_sum, accumulator

@@ -63,20 +63,21 @@ def portable_tiles(
     # blocks of different shapes take turns in one buffer; on Blackwell, the parts of fp32 overflow tensor memory.
     arch = "sm80" if platform.is_hopper or (platform.arch.startswith("sm_10") and dtype == torch.float32) else None
 
-    def fitted(rows: int, step: int, warps: int, own_tensors: int) -> PortableTiles:
-        if reads_matrix and platform != INTERPRETER:
+    def fitted(rows: int, step: int, warps: int, kept: int, streamed: int = 0) -> PortableTiles:
+        """Of the tensors with the program's own rows, `kept` stay in shared memory and `streamed` change every step."""
+        if reads_matrix and not streamed and platform != INTERPRETER:
             step = min(step, 32)  # the matrix's block needs registers too
         if dtype == torch.float32 and platform.shared_bytes < LARGE_SHARED_MEMORY and rows > 64:
             rows, warps = 64, 4
-        own_bytes = own_tensors * rows * width * dtype.itemsize
-        step_bytes = 2 * step * width * dtype.itemsize + reads_matrix * rows * step * 5
+        own_bytes = kept * rows * width * dtype.itemsize * (2 if precision == "tf32x3" else 1)
+        step_bytes = (2 * step + streamed * rows) * width * dtype.itemsize + reads_matrix * rows * step * 5
         stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 2)
         return PortableTiles(rows, step, warps, stages, dim, value_dim, precision, arch)
 
     shapes = INTERPRETER_SHAPES if platform == INTERPRETER else SHAPES[dtype.itemsize, width]
-    forward, decode, queries, keys, bias = (
-        fitted(*shape, own_tensors) for shape, own_tensors in zip(shapes, (1, 1, 2, 2, 2), strict=True)
-    )
+    forward, decode = (fitted(*shape, kept=1) for shape in shapes[:2])
+    queries, keys = (fitted(*shape, kept=2) for shape in shapes[2:4])
+    bias = fitted(*shapes[4], kept=0, streamed=2)
     if platform.is_rdna and width == 128:  # its waves have half the lanes, and so half the registers
         forward = replace(forward, step=32)
-    return PortableChoice(forward, decode, queries, replace(keys, by_keys=True), replace(bias, stages=1))
+    return PortableChoice(forward, decode, queries, replace(keys, by_keys=True), bias)
