@@ -10,6 +10,7 @@ from flashgpt.kernels.problem import Problem
 
 SPAN_FIELDS = tl.constexpr(5)  # the last fields of a `Tile`
 CHUNK = tl.constexpr(128)  # sequences that are sorted together
+LEVELS = tl.constexpr(16)  # tiles of each that are listed in one step
 
 
 def plan(
@@ -37,8 +38,9 @@ def plan(
         int(problem.bottom_right),
         int(by_keys),
         int(fill_tail and problem.packed),
-        num_warps=1,
+        num_warps=8,
         debug=True,  # keeps the assertions
+        sanitize_overflow=False,
     )
     return spans, tiles, queue
 
@@ -122,11 +124,13 @@ def list_tiles(
     tiles: tl.tensor, count: tl.tensor, capacity: tl.tensor, sequence: tl.tensor, blocks: tl.tensor, by_keys: tl.tensor
 ) -> tl.tensor:
     """Append (sequence, block) pairs in the order of their work under a causal mask, most first."""
-    for level in range(tl.max(blocks) - 1, -1, -1):
-        reaches = (blocks > level).to(tl.int32)
-        slot = count + tl.cumsum(reaches) - 1
+    for top in range(tl.max(blocks) - 1, -1, -LEVELS):
+        level = top - tl.arange(0, LEVELS)[:, None]
+        reaches = ((blocks[None, :] > level) & (level >= 0)).to(tl.int32)
+        on_level = tl.sum(reaches, 1)
+        slot = count + (tl.cumsum(on_level) - on_level)[:, None] + tl.cumsum(reaches, 1) - 1
         fits = (reaches != 0) & (slot < capacity)
-        tl.store(tiles + 2 * slot, sequence, fits)
-        tl.store(tiles + 2 * slot + 1, tl.where(by_keys != 0, blocks - 1 - level, level), fits)
-        count += tl.sum(reaches)
+        tl.store(tiles + 2 * slot, sequence[None, :], fits)
+        tl.store(tiles + 2 * slot + 1, tl.where(by_keys != 0, blocks[None, :] - 1 - level, level), fits)
+        count += tl.sum(on_level)
     return count

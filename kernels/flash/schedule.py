@@ -15,7 +15,7 @@ from flashgpt.kernels.flash.launch import Pointer, cdiv, disguise
 from flashgpt.kernels.flash.plan import SPAN_FIELDS, plan
 from flashgpt.kernels.problem import Problem
 
-L2_BUDGET = 16 << 20
+NARROW_WINDOW = 256
 NO_QUEUE = Pointer(0, torch.int32)  # a null pointer needs no binary of its own, as None would
 
 
@@ -58,18 +58,16 @@ def schedule_tiles(
 
     With `fill_tail`, packed tokens after the last sequence get tiles too, in which nothing is visible.
     """
+    q, bias = problem.q, problem.bias
     options = (problem.sequences, problem.left, problem.right, problem.bottom_right)
-    sizes, heads, blocks, uneven = lay_out(
-        problem.q.shape, problem.v.shape, problem.q.itemsize, rows, by_keys, *options
-    )
+    sizes, heads, blocks, uneven = lay_out(q.shape, problem.v.shape, q.itemsize, rows, by_keys, *options)
     if problem.packed:
         blocks += problem.sequences
     if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
         return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), heads * blocks
-    queue = None if not queued else problem.q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
-    return Schedule(
-        sizes, None, None, queue, 1 if problem.bias is not None and len(problem.bias) == 1 else None
-    ), heads * blocks
+    queue = None if not queued else q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
+    shares_bias = 1 if bias is not None and len(bias) == 1 else None
+    return Schedule(sizes, None, None, queue, shares_bias), heads * blocks
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,10 +91,13 @@ def lay_out(
         all_heads, own_length, walked_bytes = batch * key_heads, keys, 2 * group * queries * row_bytes
     else:
         all_heads, own_length, walked_bytes = batch * heads, queries, keys * row_bytes // group
-    section = min(max(L2_BUDGET // max(walked_bytes, 1), 1), all_heads)
-    # Tiles that are all alike, or sorted in one section, can be dealt out with no queue to clear first.
-    uneven = (left is None) != (right is None) and section < all_heads
-    window = (queries + keys if bound is None else min(bound, queries + keys) for bound in (left, right))
+    window = [queries + keys if bound is None else min(bound, queries + keys) for bound in (left, right)]
+    varies = min(window) < max(queries, keys) and sum(window) > NARROW_WINDOW
+    # Small sections are kinder to L2, but long tiles need a large one to end together.
+    budget = 16 << 20 if varies and own_length > 2048 else 6 << 20
+    section = min(max(budget // max(walked_bytes, 1), 1), all_heads)
+    # Tiles that are nearly alike, or sorted in one section, can be dealt out with no queue to clear first.
+    uneven = varies and section < all_heads
     sizes = (sequences, heads, group, queries, keys, keys if bottom_right else queries, *window, section)
     return Sizes(*map(disguise, sizes)), all_heads, cdiv(own_length, rows), uneven
 

@@ -103,10 +103,5 @@ def run(
     if rules.is_plain and statistics.dlse is None:  # then no tensor of the caller's is read through a pointer
         variant = (kernel.fn, tiles, dim, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
     arguments = (schedule, rules, statistics, *maps, tiles)
-    launch(
-        kernel,
-        min(count, platform.processors * tiles.programs),
-        *arguments,
-        variant=variant,
-        maxnreg=tiles.launch_registers,
-    )
+    programs = min(count, platform.processors * tiles.programs)
+    launch(kernel, programs, *arguments, variant=variant, maxnreg=tiles.launch_registers)

@@ -74,9 +74,8 @@ def forward_kernel(
     own = make_channel((q,), TILES.own_slots * TILES.groups, 1)
     keys = make_stream((k,), TILES.stages, TILES.groups, STREAM_BARRIERS)
     values = make_stream((v,), TILES.stages, TILES.groups, SPARE_BARRIERS)
-    context = Context(
-        schedule, rules, make_mailbox(TILES.groups), own, (keys, values), make_bias_channel(bias, TILES), statistics, ()
-    )
+    mailbox, biases = make_mailbox(TILES.groups), make_bias_channel(bias, TILES)
+    context = Context(schedule, rules, mailbox, own, (keys, values), biases, statistics, ())
     split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
 
 

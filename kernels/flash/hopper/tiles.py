@@ -89,6 +89,7 @@ def workload_of(problem: Problem) -> Workload:
     streams_bias = bias is not None and dim < 256 and from_zero and is_addressable(full_bias(problem))
     reads_matrix = (bias is not None and not streams_bias) or problem.mask is not None
     folds = bias is problem.softcap is None and not problem.dropout and 1e-30 < abs(problem.scale) < 1e30
+    peaks_at_edge = bias is problem.mask is None and (problem.alibi_slopes is None or right == 0)
     return Workload(
         dim,
         padded(reach + 1, 2) // 2,
@@ -98,9 +99,7 @@ def workload_of(problem: Problem) -> Workload:
         problem.dropout > 0,
         folds and not reads_matrix and problem.alibi_slopes is None,
         folds,
-        problem.q.dtype == torch.bfloat16
-        and bias is problem.mask is None
-        and (problem.alibi_slopes is None or right == 0),
+        problem.q.dtype == torch.bfloat16 and peaks_at_edge,
     )
 
 
@@ -108,7 +107,7 @@ def workload_of(problem: Problem) -> Workload:
 def forward_tiles(work: Workload) -> HopperTiles:
     if work.dim == 256:
         tiles = HopperTiles(step=64, stages=2, staged=False)
-    elif work.dim == 128 and work.reach < 128:
+    elif work.dim == 128 and work.reach <= (1024 if work.is_lean and work.keeps_max else 64):  # narrower edges
         tiles = HopperTiles(step=64, stages=2 if work.streams_bias else 4, in_registers=work.is_lean)
     elif work.dim == 128:
         tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean and work.keeps_max)
@@ -116,9 +115,10 @@ def forward_tiles(work: Workload) -> HopperTiles:
     # band's edges are much of the work, each warpgroup is a program of its own, which keeps the edges narrow.
     elif (work.reach <= 512 or work.drops) and not (work.reads_matrix or work.streams_bias):
         tiles = HopperTiles(step=64, stages=3, groups=1, programs=3, own_slots=2)
+    elif work.reach >= 4096 and work.is_lean:
+        tiles = HopperTiles(step=128, stages=4, groups=3, own_slots=2)
     else:
-        groups = 3 if work.reach >= 4096 and work.is_lean else 2
-        tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, groups=groups, own_slots=2)
+        tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, own_slots=2, in_registers=work.is_lean)
     if work.reads_matrix or (work.streams_bias and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
     checked = not (work.reads_matrix or work.streams_bias)

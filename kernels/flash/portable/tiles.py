@@ -35,7 +35,7 @@ class PortableChoice(NamedTuple):
 # (rows, step, warps) in the order of `PortableChoice`, by bytes an element and the widest dim that they serve.
 # The accumulators must fit the registers, so rows shrink as dims grow.
 SHAPES = {
-    (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4)),
+    (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (128, 64, 8)),
     (2, 128): ((128, 128, 8), (16, 64, 4), (128, 32, 8), (64, 32, 4), (64, 64, 4)),
     (2, 256): ((64, 32, 4), (16, 32, 4), (32, 32, 4), (32, 32, 8), (32, 32, 4)),
     (4, 64): ((128, 32, 8), (16, 32, 4), (64, 16, 4), (64, 16, 4), (32, 32, 4)),
