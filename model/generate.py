@@ -1,27 +1,51 @@
 """Sampling from a GPT."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from flashgpt.model.cache import KVCache
 from flashgpt.model.gpt import GPT
 
 
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 1.0  # 0 always takes the likeliest token
+    top_k: int | None = None
+    top_p: float = 1.0
+    vocab_size: int | None = None  # the tokenizer's, where the model has embeddings to spare
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """After the temperature, then top-k, then top-p: the fewest tokens whose probabilities reach it."""
+        logits = logits[: self.vocab_size].double()
+        if self.temperature == 0:
+            return torch.zeros_like(logits).scatter_(0, logits.argmax(0, keepdim=True), 1)
+        logits, order = ((logits - logits.max()) / self.temperature).sort(descending=True, stable=True)
+        if self.top_k:
+            logits[self.top_k :] = -math.inf
+        if self.top_p < 1:
+            shares = logits.softmax(0)
+            logits = logits.masked_fill(shares.cumsum(0) - shares >= self.top_p, -math.inf)
+        return torch.zeros_like(logits).scatter_(0, order, logits.softmax(0))
+
+
 @torch.no_grad()
-def generate(model: GPT, prompt: Sequence[int], count: int, *, temperature: float, seed: int) -> Iterator[int]:
-    """Yields `count` tokens that continue `prompt`. Temperature 0 always takes the likeliest."""
-    device = model.token_embedding.weight.device
+def generate(
+    model: GPT, prompt: Sequence[int], count: int, sampler: Sampler, *, seed: int = 0, use_cache: bool = True
+) -> Iterator[int]:
+    """Yields `count` tokens that continue `prompt`, each from the last `context` tokens before it."""
+    device, context = model.output_weight.device, model.config.context
     generator = torch.Generator(device).manual_seed(seed)
+    cache = KVCache(min(context, len(prompt) + count), 1, device)
     tokens = list(prompt)
-    # One shape for every call, because GPU kernels are compiled by shape. Causal attention never sees the padding.
-    length = min(model.config.context, len(prompt) + count)
     for _ in range(count):
-        window = tokens[-length:]
-        padded = torch.tensor([window + [0] * (length - len(window))], device=device)
-        logits = model(padded)[0, len(window) - 1].float()
-        if temperature == 0:
-            token = logits.argmax()
-        else:
-            token = torch.multinomial((logits / temperature).softmax(dim=-1), 1, generator=generator)
-        tokens.append(int(token))
+        if use_cache and len(tokens) <= context:
+            features = model.features(torch.tensor([tokens[cache.used :]], device=device), cache=cache)
+        else:  # once the window slides, every token in it has a new past, and nothing cached holds
+            features = model.features(torch.tensor([tokens[-context:]], device=device))
+        probabilities = sampler.probabilities(model.logits(features[0, -1]))
+        tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
         yield tokens[-1]

@@ -1,4 +1,4 @@
-"""A decoder-only transformer in GPT-2's form, without biases."""
+"""A decoder-only transformer, in GPT-2's form, Llama's, or any mixture of them."""
 
 import math
 
@@ -6,56 +6,100 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from flashgpt.model.cache import KVCache
 from flashgpt.model.config import AttentionConfig, GPTConfig
-from flashgpt.model.layers import Block, SelfAttention
+from flashgpt.model.layers import Block, SelfAttention, build_norm
+from flashgpt.model.placement import Documents, Placement, Rotation
 
 INIT_STD = 0.02
+NO_TARGET = -100  # a target that is left out of the loss
 
 
 class GPT(nn.Module):
-    def __init__(self, config: GPTConfig, vocab_size: int, attention: AttentionConfig | None = None) -> None:
+    def __init__(
+        self, config: GPTConfig, vocab_size: int, attention: AttentionConfig | None = None, *, recompute: bool = False
+    ) -> None:
+        """With `recompute`, a block keeps only its input for the backward pass, and runs again there."""
         super().__init__()
         self.config = config
+        self.recompute = recompute
+        vocab_size = max(vocab_size, config.min_vocab_size or 0)
+        attention = attention or AttentionConfig()
         self.token_embedding = nn.Embedding(vocab_size, config.width)
-        self.position_embedding = nn.Embedding(config.context, config.width)
+        self.position_embedding = nn.Embedding(config.context, config.width) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, attention or AttentionConfig()) for _ in range(config.layers))
-        self.norm = nn.LayerNorm(config.width, bias=False)
+        self.blocks = nn.ModuleList(Block(config, attention, layer) for layer in range(config.layers))
+        self.norm = build_norm(config)
+        self.head = None if config.tie_embeddings else nn.Linear(config.width, vocab_size, bias=False)
 
         # Each block adds to the residual stream twice; smaller output weights keep its size independent of depth.
         residual_std = INIT_STD / math.sqrt(2 * config.layers)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 nn.init.normal_(weight, std=residual_std if name.endswith(".out.weight") else INIT_STD)
+            elif name.endswith(".bias"):
+                nn.init.zeros_(weight)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """`(batch, seq)` tokens to `(batch, seq, vocab)` logits of the token that follows each."""
-        x = self.dropout(self.embed(tokens))
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, documents: Documents | None = None) -> Tensor:
+        """`(batch, seq)` tokens to `(batch, seq, vocab)` logits of the token that follows each.
+
+        Given `targets`, the result is their cross-entropy instead. It is a sum, which adds up over the parts of a
+        batch whatever their sizes. Given `documents`, attention and positions stay within each.
+        """
+        logits = self.logits(self.features(tokens, documents))
+        if targets is None:
+            return logits
+        logits = rearrange(logits, "batch seq vocab -> (batch seq) vocab").to(self.exact_dtype)
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=NO_TARGET, reduction="sum")
+
+    def features(self, tokens: Tensor, documents: Documents | None = None, cache: KVCache | None = None) -> Tensor:
+        """With a `cache`, `tokens` follow those in it, and are added to it."""
+        x, place = self.embed(tokens, documents, cache)
         for block in self.blocks:
-            x = block(x)
-        return F.linear(self.norm(x), self.token_embedding.weight)
+            x = checkpoint(block, x, place, use_reentrant=False) if self.recompute else block(x, place)
+        return self.norm(x)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        length = tokens.shape[1]
-        if length > self.config.context:
-            raise ValueError(f"{length} tokens do not fit the model's context of {self.config.context}")
-        return self.token_embedding(tokens) + self.position_embedding.weight[:length]
+    def embed(self, tokens: Tensor, documents: Documents | None, cache: KVCache | None) -> tuple[Tensor, Placement]:
+        config, length = self.config, tokens.shape[1]
+        if (total := length + (cache.used if cache else 0)) > config.context:
+            raise ValueError(f"{total} tokens do not fit the model's context of {config.context}")
+        if cache:
+            positions = cache.reserve(length)
+        else:
+            positions = documents.positions if documents else torch.arange(length, device=tokens.device)
 
-    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """Mean cross-entropy in nats a token, computed in at least fp32."""
-        logits = rearrange(self(tokens), "batch seq vocab -> (batch seq) vocab")
-        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets.flatten())
+        x, rotation = self.token_embedding(tokens), None
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(positions)
+        if config.positions == "rope":
+            rotation = Rotation.at(positions, config.head_dim, config.rope_theta, self.exact_dtype)
+        return self.dropout(x), Placement(positions, rotation, documents, cache)
 
-    def attention_kernel(self, tokens: Tensor) -> str:
-        """The name of the kernel that `forward(tokens)` runs, under the autocast in force."""
+    def logits(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.output_weight)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return (self.token_embedding if self.head is None else self.head).weight
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        """For what 16 bits are too coarse for: angles and the loss."""
+        return torch.promote_types(self.output_weight.dtype, torch.float32)
+
+    def attention_kernel(self, tokens: Tensor, documents: Documents | None = None) -> str:
+        """The name of the kernel that `forward` runs, in the mode and under the autocast in force."""
         layer = next(module for module in self.modules() if isinstance(module, SelfAttention))
-        return layer.kernel(self.embed(tokens))
+        return layer.kernel(*self.embed(tokens, documents, None))
 
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
-    def flops_per_token(self) -> int:
-        """Of a forward and a backward pass at full context. Masked scores and recomputation do not count."""
-        in_products = self.parameter_count() - self.position_embedding.weight.numel()
-        return 6 * in_products + 6 * self.config.layers * self.config.width * self.config.context
+    def flops_per_token(self, length: int) -> int:
+        """Of both passes over one document of `length`. Masked scores and recomputation do not count."""
+        in_products = self.output_weight.numel() + sum(weight.numel() for weight in self.blocks.parameters())
+        window = min(self.config.window or length, length)
+        visible_keys = window - window**2 / (2 * length)
+        return round(6 * in_products + 12 * self.config.layers * self.config.width * visible_keys)
