@@ -1,8 +1,8 @@
-# The choices that every command shares. Later entries win.
+# The choices that `train` and `compare` share. Later entries win.
 defaults:
   - attention: auto
-  - model: tiny
   - data: stdlib
+  - model: tiny
   - optimizer: adamw
   - device: cpu # the command line picks cuda where there is a GPU
   - experiment: null

@@ -3,3 +3,11 @@
 
 class UserError(Exception):
     """Shown as one line without a traceback, so the message names the cause and, where it can, the fix."""
+
+
+class Interrupted(UserError):
+    """A signal stopped the run, which has saved its state."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

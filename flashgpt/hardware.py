@@ -1,9 +1,10 @@
 """The device and the precision that a run computes in, and how to measure them."""
 
-import resource
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +23,7 @@ class Hardware:
     @classmethod
     def select(cls, device: str, precision: str) -> Self:
         if device == "cuda" and not torch.cuda.is_available():
-            raise UserError("device=cuda, but PyTorch finds no GPU")
+            raise UserError("device=cuda, but PyTorch finds no GPU: pass device=cpu to go on without one")
         if precision == "auto" and device == "cuda":
             precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         return cls(torch.device(device), "fp32" if precision == "auto" else precision)
@@ -46,6 +47,10 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype if self.is_mixed else None, enabled=self.is_mixed)
+
+    def seed(self, seed: int) -> None:
+        """Seeds this device alone, which is quick enough to do at every step."""
+        (torch.cuda.manual_seed if self.is_gpu else torch.default_generator.manual_seed)(seed)
 
     def clock(self) -> float:
         """The time in seconds, once the device has finished its queue."""
@@ -74,7 +79,27 @@ class Hardware:
         """Bytes: of tensors on a GPU since the last reset, or of the whole process on a CPU."""
         if self.is_gpu:
             return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            import psutil
+
+            return psutil.Process().memory_info().peak_wset
+        import resource  # psutil has no peak on other systems
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def deterministic_algorithms(wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS may refuse
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

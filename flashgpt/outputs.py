@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from flashgpt.config.bench import BenchConfig
-from flashgpt.config.compose import to_yaml
 from flashgpt.config.schema import TrainConfig
+from flashgpt.config.values import to_yaml
 from flashgpt.errors import UserError
 
 DEFAULT_ROOT = Path("outputs")
@@ -18,10 +18,20 @@ CONFIG_FILE = "config.yaml"
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = "sample.txt"
+CHECKPOINTS_FOLDER = "checkpoints"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 PICTURE_FILES = ("comparison.png", "loss.png", "parity.png", "scaling.png")
-ALL_FILES = (CONFIG_FILE, RUN_FILE, METRICS_FILE, SAMPLE_FILE, REPORT_FILE, PAGE_FILE, *PICTURE_FILES)
+ALL_FILES = (
+    CONFIG_FILE,
+    RUN_FILE,
+    METRICS_FILE,
+    SAMPLE_FILE,
+    CHECKPOINTS_FOLDER,
+    REPORT_FILE,
+    PAGE_FILE,
+    *PICTURE_FILES,
+)
 
 
 def choose_folder(out_dir: str | None, label: str, other_files: Sequence[str] = ()) -> Path:
@@ -35,7 +45,8 @@ def choose_folder(out_dir: str | None, label: str, other_files: Sequence[str] = 
         raise UserError(f"out_dir '{folder}' is a file, not a folder")
     for name in (*ALL_FILES, *other_files):
         if (folder / name).exists():
-            raise UserError(f"out_dir '{folder}' already holds {name}, and a run never overwrites: choose another")
+            advice = "choose another, or resume it" if (folder / CHECKPOINTS_FOLDER).exists() else "choose another"
+            raise UserError(f"out_dir '{folder}' already holds {name}, and a run never overwrites: {advice}")
     return folder
 
 
@@ -46,6 +57,27 @@ def claim_folder(config: TrainConfig | BenchConfig, label: str, other_files: Seq
     with (folder / CONFIG_FILE).open("x", encoding="utf-8") as file:
         file.write(to_yaml(config))
     return folder
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl, less a last one that a kill or a full disk has cut short."""
+    path = folder / METRICS_FILE
+    if not path.is_file():
+        raise UserError(f"'{folder}' is not a run: it has no {METRICS_FILE}")
+    try:
+        *lines, last = path.read_text(encoding="utf-8-sig").split("\n")
+        records = [json.loads(line) for line in [*lines, last if last.endswith("}") else ""] if line.strip()]
+        if not all(
+            isinstance(record["step"], int) and isinstance(record["loss"], int | float | None) for record in records
+        ):
+            raise TypeError
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"'{path}' is damaged: every line must be JSON with a step and a loss") from error
+    return records
+
+
+def validation_losses(folder: Path) -> dict[int, float]:
+    return {line["step"]: line["val_loss"] for line in read_metrics(folder) if line.get("val_loss") is not None}
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

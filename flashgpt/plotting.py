@@ -48,7 +48,7 @@ def picture(path: Path, width: float, height: float) -> Iterator[Figure]:
         figure.savefig(path, dpi=140)
 
 
-def plot_by_step(axes: Axes, values: Sequence[float], **style: Any) -> None:
-    axes.plot(range(1, len(values) + 1), values, **style)
+def plot_by_step(axes: Axes, values: Sequence[float], first_step: int = 1, **style: Any) -> None:
+    axes.plot(range(first_step, first_step + len(values)), values, **style)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10], integer=True))

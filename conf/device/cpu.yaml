@@ -9,9 +9,8 @@ train:
   batch_size: 2
   log_every: 1
   eval_every: 20
-  eval_batches: 4
+  eval_windows: 8
 optimizer:
-  lr: 1.0e-3
   warmup_steps: 10
 sample:
   tokens: 80

@@ -8,6 +8,6 @@ train:
   batch_size: 32
   log_every: 20
   eval_every: 100
-  eval_batches: 8
+  eval_windows: 256
 sample:
   tokens: 400

@@ -15,14 +15,14 @@ from flashgpt.comparison.measure import choose_backends, measure
 from flashgpt.comparison.overlay import overlay
 from flashgpt.comparison.page import Page, Section, log_page, print_page, render_html
 from flashgpt.comparison.report import Report
-from flashgpt.config.compose import to_yaml
 from flashgpt.config.schema import CompareConfig
+from flashgpt.config.values import to_yaml
 from flashgpt.data.corpus import load_corpus
 from flashgpt.errors import UserError
-from flashgpt.hardware import Hardware
+from flashgpt.hardware import Hardware, deterministic_algorithms
 from flashgpt.outputs import PAGE_FILE, REPORT_FILE, claim_folder, to_json
 from flashgpt.terminal import make_console, printable
-from flashgpt.tracking import wandb_run
+from flashgpt.tracking import track
 from flashgpt.training.facts import describe_kernel, describe_model
 from flashgpt.training.history import History
 
@@ -32,11 +32,12 @@ def compare(config: CompareConfig) -> bool:
     if config.runs:
         _compare_runs(config, make_console())
         return True
-    return _compare_backends(config, make_console()).passed
+    with deterministic_algorithms(config.train.deterministic):
+        return _compare_backends(config, make_console()).passed
 
 
 def _compare_backends(config: CompareConfig, console: Console) -> Report:
-    corpus = load_corpus(config.data, config.model.context)
+    corpus = load_corpus(config.data, config.context)
     kernels, skipped = choose_backends(config, corpus)
     folder = claim_folder(config, "compare")
     hardware = Hardware.select(config.device, config.train.precision)
@@ -44,14 +45,14 @@ def _compare_backends(config: CompareConfig, console: Console) -> Report:
     console.print(f"{hardware.name}, {hardware.precision}, attention kernels {described}", style="bold")
     console.print(printable(str(corpus.summary)))
 
-    with wandb_run(config.wandb, folder, "compare", "compare", asdict(config)) as run:
+    with track(config.wandb, folder, "compare", "compare", asdict(config)) as tracker:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
             report = measure(config, corpus, kernels, skipped, partial(_announce, bars))
         page = _build_page(report, folder)
         _publish(page, report.as_dict(), folder, console)
-        _log_curves(report, run)
-        log_page(page, run)
+        tracker.send(partial(_log_curves, report))
+        tracker.send(partial(log_page, page))
     return report
 
 
@@ -62,8 +63,8 @@ def _compare_runs(config: CompareConfig, console: Console) -> None:
     folder = claim_folder(config, "compare")
     page, measured = overlay(histories, folder)
     _publish(page, measured, folder, console)
-    with wandb_run(config.wandb, folder, "compare", "overlay", {"runs": config.runs}) as run:
-        log_page(page, run)
+    with track(config.wandb, folder, "compare", "overlay", {"runs": config.runs}) as tracker:
+        tracker.send(partial(log_page, page))
 
 
 def _announce(bars: Progress, stage: str, parts: int) -> Callable[[], None]:
@@ -110,4 +111,4 @@ def _log_curves(report: Report, run: wandb.Run) -> None:
     series |= {f"gap/{curve.backend}": curve.gaps(report.baseline) for curve in report.curves[1:]}
     series |= {f"gap/seed_{index}": curve.gaps(report.baseline) for index, curve in enumerate(report.other_seeds, 1)}
     for step, values in enumerate(zip(*series.values(), strict=True), 1):
-        run.log(dict(zip(series, values, strict=True)), step=step, commit=True)
+        run.log(dict(zip(series, values, strict=True), step=step))

@@ -41,7 +41,7 @@ def gaps(losses: Sequence[float], others: Sequence[float]) -> list[float]:
 
 
 def train_curve(trainer: Trainer, on_step: Callable[[StepRecord], None]) -> Curve:
-    kernel = trainer.attention_kernel()
+    kernel = trainer.kernel
     records = []
     for record in run_steps(trainer):
         records.append(record)

@@ -27,7 +27,7 @@ def choose_backends(config: CompareConfig, corpus: Corpus) -> tuple[dict[str, st
     kernels, skipped = {}, {}
     for backend in sorted(set(wanted), key=BACKENDS.index):
         try:
-            kernels[backend] = Trainer(config.with_backend(backend), corpus).attention_kernel()
+            kernels[backend] = Trainer(config.with_backend(backend), corpus).kernel
         except ValueError as error:
             skipped[backend] = str(error)
     if len(kernels) < 2:
@@ -39,7 +39,7 @@ def measure(
     config: CompareConfig, corpus: Corpus, kernels: dict[str, str], skipped: dict[str, str], announce: Announce
 ) -> Report:
     def train(trainer: Trainer, name: str) -> Curve:
-        advance = announce(f"training {name}", config.train.steps)
+        advance = announce(f"training {name}", config.train.last_step)
         return train_curve(trainer, lambda _: advance())
 
     curves: list[Curve] = []
@@ -65,7 +65,9 @@ def measure(
 
     baseline = config.with_backend(curves[0].backend)
     seeds = range(config.seed + 1, config.seed + 1 + config.compare.other_seeds)
-    other_seeds = [_check_finite(train(Trainer(baseline, corpus, seed), f"from seed {seed}")) for seed in seeds]
+    other_seeds = [
+        _check_finite(train(Trainer(baseline, corpus, weights_seed=seed), f"from seed {seed}")) for seed in seeds
+    ]
 
     parity = []
     advance = announce("checking gradients", len(weights))

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashgpt.config.schema import CompareConfig
-from flashgpt.data.batches import Batch, Batches
+from flashgpt.data.batches import MicroBatch, Windows
 from flashgpt.data.corpus import Corpus
 from flashgpt.hardware import Hardware
-from flashgpt.kernels.problem import UnsupportedError
 from flashgpt.model import GPT
 
 FP32_LIMIT = 1e-4
 # In 16 bits the whole model rounds, so a backend is held to a multiple of what PyTorch's own attention loses.
-YARDSTICKS = ("naive", "sdpa")
 YARDSTICK_FACTOR = 2
+# `sdpa` is measured with these off. Sinks, which it then has no gradient for, get its largest error.
+BEYOND_SDPA: dict[str, Any] = {"softcap": None, "sinks": False, "attention_dropout": 0.0}
 FP16_LOSS_SCALE = 1024  # keeps small gradients from rounding to zero, as the trainer's loss scaling does
 REFERENCE_BYTES_PER_SCORE = 32  # four float64 matrices a head, between the two passes
 
@@ -59,32 +61,41 @@ def check_parity(
     """Checks `backends` on `weights`: in fp32, and in the training precision, where another kernel may run."""
     training = Hardware.select(config.device, config.train.precision)
     rows, length = batch_shape = reference_batch_shape(config)
-    batch = Batches(corpus, rows, length, config.seed, training.device).train(step=0)  # training starts at step 1
+    windows = Windows(corpus.train, length, training.device, config.data.document_mask)
+    (batch,) = windows.micro_batches(windows.random_starts(rows, config.seed, step=0))  # training starts at step 1
 
-    def run(backend: str, precision: str) -> tuple[str, dict[str, Tensor]]:
+    @cache
+    def run(backend: str, precision: str, plain: bool) -> tuple[str, dict[str, Tensor]]:
+        # The other dropout masks would differ between precisions; attention's is the same in every backend.
+        model_config = replace(config.model, dropout=0.0)
+        if plain:
+            model_config = replace(model_config, **BEYOND_SDPA)
         with training.device:
-            model = GPT(config.model, corpus.tokenizer.vocab_size, config.with_backend(backend).attention)
-        model.load_state_dict(weights)
+            model = GPT(model_config, corpus.tokenizer.vocab_size, config.with_backend(backend).attention)
+        model.load_state_dict({name: weights[name] for name in model.state_dict()})
         return _gradients(model, batch, Hardware(training.device, precision))
 
-    _, reference = run("naive", "fp64")
+    def distances(backend: str, precision: str, plain: bool = False) -> dict[str, float]:
+        (_, gradients), (_, reference) = run(backend, precision, plain), run("naive", "fp64", plain)
+        return {name: _relative_error(gradients[name], reference[name]) for name in reference}
+
+    def limits(precision: str) -> dict[str, float]:
+        naive = distances("naive", precision)
+        if precision == "fp32":
+            return dict.fromkeys(naive, FP32_LIMIT)
+        sdpa = distances("sdpa", precision, plain=replace(config.model, **BEYOND_SDPA) != config.model)
+        return {
+            name: YARDSTICK_FACTOR * max(error, sdpa.get(name, max(sdpa.values()))) for name, error in naive.items()
+        }
+
     checks = []
     for precision in dict.fromkeys(["fp32", training.precision]):
-        kernels, distances = {}, {}
-        for backend in dict.fromkeys([*backends, *(() if precision == "fp32" else YARDSTICKS)]):
-            try:
-                kernels[backend], gradients = run(backend, precision)
-            except UnsupportedError:
-                if backend in backends:
-                    raise
-                continue
-            distances[backend] = {name: _relative_error(gradients[name], reference[name]) for name in reference}
+        limit = limits(precision)
         for backend in backends:
-            errors = [
-                GradientError(name, error, _limit(name, precision, distances))
-                for name, error in distances[backend].items()
-            ]
-            checks.append(ParityCheck(backend, kernels[backend], label, precision, batch_shape, errors))
+            errors = [GradientError(name, error, limit[name]) for name, error in distances(backend, precision).items()]
+            checks.append(
+                ParityCheck(backend, run(backend, precision, False)[0], label, precision, batch_shape, errors)
+            )
     return checks
 
 
@@ -92,21 +103,22 @@ def reference_batch_shape(config: CompareConfig) -> tuple[int, int]:
     """The training batch, with fewer rows and then shorter ones until the reference fits `compare.parity_gib`."""
     model = config.model
     scores = int(config.compare.parity_gib * 2**30) // (REFERENCE_BYTES_PER_SCORE * model.layers * model.heads)
-    length = min(model.context, max(2, math.isqrt(scores)))
+    length = min(config.context, max(2, math.isqrt(scores)))
     return min(config.train.batch_size, max(1, scores // length**2)), length
 
 
-def _gradients(model: GPT, batch: Batch, hardware: Hardware) -> tuple[str, dict[str, Tensor]]:
-    """The kernel that ran, and the gradients by name. Dropout is off."""
-    model.to(torch.promote_types(hardware.dtype, torch.float32)).eval()
+def _gradients(model: GPT, batch: MicroBatch, hardware: Hardware) -> tuple[str, dict[str, Tensor]]:
+    """The kernel that ran, and the gradients by name."""
+    model.to(torch.promote_types(hardware.dtype, torch.float32))
+    hardware.seed(0)
     scale = FP16_LOSS_SCALE if hardware.precision == "fp16" else 1
     with hardware.autocast():
-        kernel = model.attention_kernel(batch.tokens)
-        loss = model.loss(*batch)
+        kernel = model.attention_kernel(batch.tokens, batch.documents)
+        loss = model(*batch) / batch.targets.numel()
     names, parameters = zip(*model.named_parameters(), strict=True)
     gradients: dict[str, Tensor] = {}
     for name, scaled in zip(names, torch.autograd.grad(loss * scale, parameters), strict=True):
-        gradient = scaled.double() / scale
+        gradient = scaled.cpu() / scale
         if name.endswith(".qkv.weight"):  # taken whole, the large gradient of v would hide a fault in dq or dk
             parts = gradient.split(model.config.qkv_widths)
             gradients |= {f"{name}[{letter}]": part for letter, part in zip("qkv", parts, strict=True)}
@@ -117,10 +129,4 @@ def _gradients(model: GPT, batch: Batch, hardware: Hardware) -> tuple[str, dict[
 
 def _relative_error(gradient: Tensor, reference: Tensor) -> float:
     """Where the true gradient is zero, this is the absolute error."""
-    return float((gradient - reference).norm()) / (float(reference.norm()) or 1.0)
-
-
-def _limit(name: str, precision: str, distances: Mapping[str, Mapping[str, float]]) -> float:
-    if precision == "fp32":
-        return FP32_LIMIT
-    return YARDSTICK_FACTOR * max(distances[backend][name] for backend in YARDSTICKS if backend in distances)
+    return float((gradient.double() - reference).norm()) / (float(reference.norm()) or 1.0)

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 
 from flashgpt.config.schema import CompareConfig
-from flashgpt.data.batches import Batch
+from flashgpt.data.batches import Batch, MicroBatch
 from flashgpt.data.corpus import Corpus
 from flashgpt.hardware import is_out_of_memory
 from flashgpt.training.facts import INTERPRETER
@@ -50,7 +50,8 @@ def measure_scaling(config: CompareConfig, corpus: Corpus, backend: str, kernel:
         sized = replace(
             config.with_backend(backend),
             model=replace(config.model, context=context),
-            train=replace(config.train, batch_size=rows),
+            data=replace(config.data, document_mask=False),  # or short documents would hide the cost of a long context
+            train=replace(config.train, batch_size=rows, micro_batch_size=None, context=None),
         )
         _release_memory()
         try:
@@ -68,8 +69,9 @@ def measure_scaling(config: CompareConfig, corpus: Corpus, backend: str, kernel:
 def _measure_step(trainer: Trainer, slow_step_seconds: float) -> tuple[float, int]:
     hardware = trainer.hardware
     # Random tokens cost what text does, and the corpus may be shorter than the context.
-    shape = (2, trainer.batches.size, trainer.batches.context)
-    batch = Batch(*torch.randint(trainer.corpus.tokenizer.vocab_size, shape, device=hardware.device))
+    shape = (2, trainer.config.train.batch_size, trainer.config.context)
+    tokens, targets = torch.randint(trainer.corpus.tokenizer.vocab_size, shape, device=hardware.device)
+    batch = Batch([MicroBatch(tokens, targets)], targets.numel())
 
     def step() -> None:
         trainer.step(batch, lr=0.0)

@@ -1,14 +1,20 @@
-"""Every key, with its type and range. Values that depend on a preset are in conf/."""
+"""Every key, with its type and range. Values that depend on a preset are in conf/.
+
+Checkpoints hold these keys by name. A key may be added, with a default that keeps what earlier runs did.
+"""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from flashgpt.errors import UserError
 from flashgpt.model import AttentionConfig, GPTConfig
 
 BACKENDS = ("naive", "tiled", "triton", "sdpa")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
 def _check_range(key: str, value: float | None, low: float, below: float = math.inf) -> None:
@@ -27,15 +33,41 @@ def _check_choice(key: str, value: str, choices: Collection[str]) -> None:
         raise UserError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
 
 
+def _check_attention(config: AttentionConfig) -> None:
+    _check_choice("attention.backend", config.backend, ("auto", *BACKENDS))
+    _check_range("attention.block_size", config.block_size, 1)
+
+
 @dataclass
-class DataConfig:
-    path: str | None = None  # a file or a folder; None is Python's standard library
+class SourceConfig:
+    """Where text is, and how to read it."""
+
+    path: str | None = None  # a file, a folder or a glob
     pattern: str = "**/*"  # which files of a folder
-    validation_fraction: float = 0.1
+    format: str = "auto"
+    column: str = "text"  # of JSON Lines and Parquet
+    document_mask: bool = True
+    cache_dir: str | None = None  # None is the user's cache folder
 
     def __post_init__(self) -> None:
+        _check_choice("data.format", self.format, ("auto", "text", "jsonl", "parquet", "tokens"))
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    url: str | None = None  # downloaded if there is no path; with neither, the text is Python's standard library
+    sha256: str | None = None
+    tokenizer: str | None = None  # None is bytes, or whatever came with the weights or the token files
+    validation_path: str | None = None
+    validation_fraction: float = 0.1  # held out if there is no validation_path
+    deduplicate: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         _check_positive("data.validation_fraction", self.validation_fraction)
         _check_range("data.validation_fraction", self.validation_fraction, 0, below=1)
+        if self.url and not re.fullmatch("[0-9a-f]{64}", self.sha256 or ""):
+            raise UserError("data.url needs data.sha256: the file's hash, as 64 lower-case hexadecimal digits")
 
 
 @dataclass
@@ -60,29 +92,48 @@ class OptimizerConfig:
 @dataclass
 class LoopConfig:
     steps: int
-    batch_size: int
+    batch_size: int  # rows in one update, over all ranks
     log_every: int  # steps between waits for the device; every step is recorded all the same
     eval_every: int
-    eval_batches: int
+    eval_windows: int
+    micro_batch_size: int | None = None  # the most rows that a rank runs at once
+    context: int | None = None  # the length of a row, if shorter than the model's context
+    checkpoint_every: int | None = None  # None saves whenever the run validates
+    keep_checkpoints: int = 2  # besides the best
+    stop_at: int | None = None  # pauses after this step; the schedule still runs to `steps`
     precision: str = "auto"
+    parallel: str = "ddp"
+    activation_checkpointing: bool = False
+    deterministic: bool = False
     peak_tflops: float | None = None  # what MFU is a share of; None measures a large matrix product
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "log_every", "eval_every", "eval_batches"):
+        sizes = ("steps", "batch_size", "micro_batch_size", "context", "eval_windows", "keep_checkpoints", "stop_at")
+        for name in (*sizes, "log_every", "eval_every", "checkpoint_every"):
             _check_range(f"train.{name}", getattr(self, name), 1)
-        _check_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        _check_choice("train.precision", self.precision, PRECISIONS)
+        _check_choice("train.parallel", self.parallel, ("ddp", "fsdp"))
         _check_positive("train.peak_tflops", self.peak_tflops)
 
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
 
-@dataclass
-class SampleConfig:
-    tokens: int
+
+@dataclass(kw_only=True)
+class SamplingConfig:
     prompt: str = ""
+    tokens: int = 256
     temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        _check_range("sample.tokens", self.tokens, 0)
-        _check_range("sample.temperature", self.temperature, 0)
+        _check_range("the sample's tokens", self.tokens, 0)
+        _check_range("temperature", self.temperature, 0)
+        _check_range("top_k", self.top_k, 1)
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}")
 
 
 @dataclass
@@ -106,16 +157,32 @@ class TrainConfig:
     data: DataConfig
     optimizer: OptimizerConfig
     train: LoopConfig
-    sample: SampleConfig
+    sample: SamplingConfig
     device: str
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: int = 0
-    out_dir: str | None = None  # None is a new folder under outputs/
+    out_dir: str | None = None  # None is a new folder under outputs/, or the folder that is resumed
+    resume: str | None = None  # a run or a checkpoint to continue
+    init_from: str | None = None  # a Hugging Face model, a run or a checkpoint whose weights start a new run
 
     def __post_init__(self) -> None:
-        _check_choice("attention.backend", self.attention.backend, ("auto", *BACKENDS))
-        _check_range("attention.block_size", self.attention.block_size, 1)
+        _check_attention(self.attention)
         _check_range("seed", self.seed, 0, below=2**63)
+        if self.context > self.model.context:
+            raise UserError(f"train.context ({self.context}) must be at most model.context ({self.model.context})")
+
+    @property
+    def context(self) -> int:
+        """The length of a training row."""
+        return self.train.context or self.model.context
+
+    def anchored(self) -> Self:
+        """With absolute paths to the data, which then mean the same from any working directory."""
+        paths = {name: getattr(self.data, name) for name in ("path", "validation_path", "cache_dir")}
+        absolute: dict[str, Any] = {
+            name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path
+        }
+        return replace(self, data=replace(self.data, **absolute))
 
     def with_backend(self, backend: str) -> Self:
         return replace(self, attention=replace(self.attention, backend=backend))
@@ -145,3 +212,71 @@ class CompareConfig(TrainConfig):
 
     compare: ChecksConfig
     runs: list[str] = field(default_factory=list)  # finished runs to overlay, in place of training
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume is not None or self.init_from is not None:
+            raise UserError("compare trains from new weights: it takes neither resume nor init_from")
+
+
+@dataclass(kw_only=True)
+class TrainedModelConfig:
+    """The keys that name a trained model."""
+
+    run: str = ""  # a run, one of its checkpoints, or a Hugging Face model
+    checkpoint: str = "last"
+
+    def __post_init__(self) -> None:
+        _check_choice("checkpoint", self.checkpoint, ("last", "best"))
+
+
+@dataclass(kw_only=True)
+class InferenceConfig(TrainedModelConfig):
+    attention: AttentionConfig
+    device: str = "cpu"  # the command line picks cuda where there is a GPU
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_attention(self.attention)
+        _check_choice("device", self.device, ("cpu", "cuda"))
+        _check_choice("precision", self.precision, PRECISIONS)
+
+
+@dataclass(kw_only=True)
+class SampleConfig(SamplingConfig, InferenceConfig):
+    """The keys of `flashgpt sample`."""
+
+    precision: str = "fp32"  # in 16 bits, rounding alone can change which token is likeliest
+    prompt_file: str | None = None
+    seed: int = 0
+    cache: bool = True
+
+    def __post_init__(self) -> None:
+        InferenceConfig.__post_init__(self)
+        SamplingConfig.__post_init__(self)
+        _check_range("seed", self.seed, 0, below=2**63)
+        if self.prompt and self.prompt_file:
+            raise UserError("give either prompt or prompt_file, not both")
+
+
+@dataclass(kw_only=True)
+class EvalConfig(InferenceConfig):
+    """The keys of `flashgpt eval`."""
+
+    data: SourceConfig = field(default_factory=SourceConfig)
+    context: int | None = None  # None is the length that the model was trained at
+    batch_size: int | None = None
+    json: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_range("context", self.context, 1)
+        _check_range("batch_size", self.batch_size, 1)
+
+
+@dataclass(kw_only=True)
+class ExportConfig(TrainedModelConfig):
+    """The keys of `flashgpt export`."""
+
+    out_dir: str | None = None  # None is huggingface/ in the run's folder

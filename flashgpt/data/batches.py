@@ -1,45 +1,90 @@
-"""Windows of a corpus, on the device."""
+"""Windows of a token stream, shared out over ranks and micro-batches, on the device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from flashgpt.data.corpus import Corpus
+from flashgpt.data.tokens import TokenStream
+from flashgpt.model import NO_TARGET, Documents
+
+
+class MicroBatch(NamedTuple):
+    """The arguments of the model."""
+
+    tokens: Tensor  # (rows, context)
+    targets: Tensor  # the token that follows each
+    documents: Documents | None = None
 
 
 class Batch(NamedTuple):
-    tokens: Tensor  # (batch, seq)
-    targets: Tensor  # the token that follows each
+    parts: list[MicroBatch]  # this rank's
+    targets: int  # how many tokens are predicted, over all ranks
 
 
 @dataclass(frozen=True)
-class Batches:
-    corpus: Corpus
-    size: int
+class Windows:
+    """A window is `context` tokens and the one after them. It is named by its start."""
+
+    stream: TokenStream
     context: int
-    seed: int
     device: torch.device
+    document_mask: bool
+    rank: int = 0
+    ranks: int = 1
 
-    def train(self, step: int) -> Batch:
-        """A function of the seed and the step alone, so that any run can be given any step's batch again."""
-        rng = np.random.default_rng([self.seed, step])
-        return self._windows(self.corpus.train, rng.integers(len(self.corpus.train) - self.context, size=self.size))
+    @property
+    def is_packed(self) -> bool:
+        return self.document_mask and self.stream.has_many_documents
 
-    def validation(self, count: int) -> Iterator[Batch]:
-        """Up to `count` batches of windows that do not overlap, spread evenly over the held-out text."""
-        available = (len(self.corpus.validation) - 1) // self.context
-        used = min(available, count * self.size)
-        starts = np.arange(used) * available // used * self.context
-        for first in range(0, used, self.size):
-            yield self._windows(self.corpus.validation, starts[first : first + self.size])
+    def random_starts(self, count: int, seed: int, step: int) -> np.ndarray:
+        """A function of its arguments alone, so that any step's batch can be made again, on any number of ranks."""
+        # NumPy keeps SeedSequence the same from release to release, which it does not promise of Generator.
+        draws = np.random.SeedSequence(seed, spawn_key=(step,)).generate_state(count, np.uint64)
+        return (draws % np.uint64(len(self.stream) - self.context)).astype(np.int64)
 
-    def _windows(self, stream: np.ndarray, starts: np.ndarray) -> Batch:
-        windows = torch.from_numpy(sliding_window_view(stream, self.context + 1)[starts].astype(np.int64))
-        if self.device.type == "cuda":  # only a copy from pinned memory leaves the CPU free to run ahead
-            windows = windows.pin_memory().to(self.device, non_blocking=True)
-        return Batch(windows[:, :-1], windows[:, 1:])
+    def even_starts(self, most: int | None = None) -> np.ndarray:
+        """Windows that predict every token once or, if that takes more than `most`, an even spread of them."""
+        available = math.ceil((len(self.stream) - 1) / self.context)
+        used = min(available, most or available)
+        return np.arange(used) * available // used * self.context
+
+    def count_targets(self, starts: np.ndarray) -> int:
+        return int(np.minimum(self.context, len(self.stream) - 1 - starts).sum())
+
+    def batch(self, starts: np.ndarray, most_rows: int | None = None) -> Batch:
+        return Batch(list(self.micro_batches(starts, most_rows)), self.count_targets(starts))
+
+    def micro_batches(self, starts: np.ndarray, most_rows: int | None = None) -> Iterator[MicroBatch]:
+        """This rank's share. Ranks must stay in step, so all get as many of one shape, with padding to fill them."""
+        share = math.ceil(len(starts) / self.ranks)
+        count = math.ceil(share / (most_rows or share))
+        for part in np.array_split(starts[self.rank :: self.ranks], count):
+            yield self._micro_batch(part, math.ceil(share / count))
+
+    def _micro_batch(self, starts: np.ndarray, rows: int) -> MicroBatch:
+        tokens = np.zeros((rows, self.context), dtype=np.int64)
+        targets = np.full_like(tokens, NO_TARGET)
+        for row, start in enumerate(starts):
+            window = self.stream.tokens[start : start + self.context + 1]
+            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
+        documents = self._documents(starts, rows) if self.is_packed else None
+        return MicroBatch(self._to_device(tokens), self._to_device(targets), documents)
+
+    def _documents(self, starts: np.ndarray, rows: int) -> Documents:
+        """A separator opens the document after it, so that not even a first token is predicted from another's text."""
+        bounds = [np.arange(rows + 1) * self.context]
+        for row, start in enumerate(starts):
+            bounds.append(row * self.context + self.stream.separators_within(start, start + self.context))
+        offsets = np.sort(np.concatenate(bounds))
+        positions = np.arange(rows * self.context) - np.repeat(offsets[:-1], np.diff(offsets))
+        return Documents(self._to_device(offsets.astype(np.int32)), self._to_device(positions.reshape(rows, -1)))
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        # Only a copy from pinned memory leaves the CPU free to run ahead.
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

@@ -1,50 +1,34 @@
-"""`flashgpt train`: one run or a sweep, and everything that they write."""
+"""`flashgpt train`: one run or a sweep, on one rank or many."""
 
+import gc
 import math
 import secrets
-from collections.abc import Iterable, Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
-import wandb
-from rich.console import Console
-
+from flashgpt.checkpoint import checkpoint_folder, saved_steps
 from flashgpt.config.schema import TrainConfig
-from flashgpt.data.corpus import load_corpus
-from flashgpt.errors import UserError
-from flashgpt.outputs import METRICS_FILE, RUN_FILE, SAMPLE_FILE, choose_folder, claim_folder, to_json
-from flashgpt.plotting import BLUE, picture
-from flashgpt.terminal import make_console, printable
-from flashgpt.tracking import wandb_run
-from flashgpt.training.facts import RunFacts, describe_kernel, describe_model
-from flashgpt.training.history import History
+from flashgpt.errors import Interrupted, UserError
+from flashgpt.hardware import deterministic_algorithms
+from flashgpt.outputs import choose_folder
+from flashgpt.terminal import make_console
 from flashgpt.training.loop import StepRecord, run_steps
-from flashgpt.training.progress import show_progress
+from flashgpt.training.reporting import Reporter, report
+from flashgpt.training.retention import Retention
+from flashgpt.training.run_folder import hold_run_folder
+from flashgpt.training.setup import prepare
+from flashgpt.training.signals import catch_signals
+from flashgpt.training.state import save_state
 from flashgpt.training.trainer import Trainer
+from flashgpt.training.world import World, join_world
 
 
-def train(config: TrainConfig) -> Path:
-    """Trains one run and returns its folder. Bad input is refused before the folder is made."""
-    trainer, kernel = _prepare(config)
-    folder = claim_folder(config, config.attention.backend)
-    console = make_console()
-    facts = RunFacts.of(trainer)
-    console.print(f"{facts.device}, {facts.precision}, attention kernel {describe_kernel(kernel)}", style="bold")
-    console.print(printable(f"{describe_model(config, facts.parameters)}\n{facts.corpus}"))
-
-    peak_flops = config.train.peak_tflops * 1e12 if config.train.peak_tflops else trainer.hardware.measure_peak_flops()
-    recorded = {"kernel": kernel, "peak_flops": peak_flops, **asdict(facts)}
-    (folder / RUN_FILE).write_text(to_json(recorded, indent=2), encoding="utf-8")
-    with wandb_run(config.wandb, folder, "train", kernel, {**asdict(config), "run": recorded}) as run:
-        records = show_progress(run_steps(trainer, peak_flops), console, config.train.steps, trainer.tokens_per_step)
-        with closing(records):
-            _log_steps(records, folder, run)
-        _draw_losses(folder, f"{kernel} on {facts.device}, {facts.precision}", run)
-        if config.sample.tokens:
-            _write_sample(trainer, folder, console, run)
-    console.print(printable(f"Wrote {folder}"))
-    return folder
+def train(config: TrainConfig) -> None:
+    with join_world(config.device) as world:
+        _train(config, world)
 
 
 def sweep(configs: Sequence[TrainConfig]) -> None:
@@ -53,47 +37,57 @@ def sweep(configs: Sequence[TrainConfig]) -> None:
         raise UserError("the sweep has no jobs")
     if len({config.out_dir for config in configs}) > 1:
         raise UserError("a sweep has one out_dir: put a name with a comma in inner quotes")
-    for config in configs:
-        _prepare(config)
-    root = choose_folder(configs[0].out_dir, "sweep")
-    folders = [choose_folder(str(root / str(job)), "job") for job in range(len(configs))]
-    # Sweeps in different places can share a folder name, and must not share a group.
-    group = f"{root.resolve().name}-{secrets.token_hex(3)}"
-    for config, folder in zip(configs, folders, strict=True):
-        train(replace(config, out_dir=str(folder), wandb=replace(config.wandb, group=config.wandb.group or group)))
+
+    def choose_folders() -> tuple[str, list[Path]]:
+        root = choose_folder(configs[0].out_dir, "sweep")
+        # Sweeps in different places can share a folder name, and must not share a group.
+        group = f"{root.resolve().name}-{secrets.token_hex(3)}"
+        return group, [choose_folder(str(root / str(job)), "job") for job in range(len(configs))]
+
+    with join_world(configs[0].device) as world:
+        for config in configs:
+            prepare(config, world)
+        group, folders = world.on_leader(choose_folders)
+        for config, folder in zip(configs, folders, strict=True):
+            gc.collect()  # an earlier job's tensors would count towards this one's memory
+            wandb = replace(config.wandb, group=config.wandb.group or group)
+            _train(replace(config, out_dir=str(folder), wandb=wandb), world)
 
 
-def _prepare(config: TrainConfig) -> tuple[Trainer, str]:
-    trainer = Trainer(config, load_corpus(config.data, config.model.context))
-    try:
-        return trainer, trainer.attention_kernel()
-    except ValueError as error:
-        raise UserError(f"attention={config.attention.backend} cannot run this model: {error}") from error
+def _train(config: TrainConfig, world: World) -> None:
+    trainer, resumed = prepare(config, world)
+    if trainer.steps_done >= config.train.last_step:
+        limit = "train.steps" if trainer.steps_done >= config.train.steps else "train.stop_at"
+        make_console(quiet=not world.is_leader).print(f"Step {trainer.steps_done} is done: to go on, raise {limit}")
+        return
+
+    with ExitStack() as stack:
+        folder = world.on_leader(lambda: stack.enter_context(hold_run_folder(config, resumed)))
+        with deterministic_algorithms(config.train.deterministic):
+            tflops = config.train.peak_tflops
+            peak_flops = tflops * 1e12 if tflops else trainer.hardware.measure_peak_flops()
+            reporter = stack.enter_context(report(trainer, folder, resumed, peak_flops)) if world.is_leader else None
+            _run_and_save(trainer, folder, reporter, peak_flops)
+        if reporter:
+            reporter.finish()
 
 
-def _log_steps(records: Iterable[StepRecord], folder: Path, run: wandb.Run) -> None:
-    with (folder / METRICS_FILE).open("x", encoding="utf-8", buffering=1) as metrics:
-        for record in records:
-            figures = record.figures()
-            print(to_json(figures), file=metrics)
-            run.log(figures, step=record.step, commit=True)
+def _run_and_save(trainer: Trainer, folder: Path, reporter: Reporter | None, peak_flops: float) -> None:
+    retention = Retention(folder, trainer.config.train.keep_checkpoints) if trainer.world.is_leader else None
+
+    def save(record: StepRecord) -> None:
+        save_state(trainer, checkpoint_folder(folder, record.step), record.figures())
+        if retention:
+            retention.on_trial.add(record.step)
+
+    with catch_signals(trainer.world) as stop, ExitStack() as stack:
+        records = run_steps(trainer, peak_flops, save, stop.poll)
+        for record in stack.enter_context(closing(reporter.follow(records))) if reporter else records:
+            if retention:
+                retention.review(record)
             if not (math.isfinite(record.loss) and math.isfinite(record.val_loss or 0)):
-                raise UserError(f"the loss is not finite at step {record.step}: try a lower optimizer.lr")
-
-
-def _draw_losses(folder: Path, title: str, run: wandb.Run) -> None:
-    path = folder / "loss.png"
-    with picture(path, 8, 4.5) as figure:
-        axes = figure.subplots()
-        History.read(folder).draw(axes, BLUE, "training", "validation")
-        axes.set_title(title)
-        axes.legend()
-    run.summary["loss_curve"] = wandb.Image(str(path))
-
-
-def _write_sample(trainer: Trainer, folder: Path, console: Console, run: wandb.Run) -> None:
-    text = trainer.sample()
-    (folder / SAMPLE_FILE).write_text(text, encoding="utf-8")
-    run.summary["sample"] = text
-    console.print("\nSample:", style="bold")
-    console.print(printable(text), end="\n\n")
+                kept = f"; step {max(saved)} is saved" if retention and (saved := saved_steps(folder)) else ""
+                raise UserError(f"the loss is not finite at step {record.step}{kept}: try a lower optimizer.lr")
+    if stop.poll():  # again, for a signal that came during the last save
+        again = shlex.quote(f"resume={folder}")
+        raise Interrupted(f"interrupted, and saved after step {trainer.steps_done}: go on with {again}", stop.agreed)

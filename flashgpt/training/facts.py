@@ -43,5 +43,5 @@ def describe_model(config: TrainConfig, parameters: int) -> str:
     model, loop = config.model, config.train
     return (
         f"{format_count(parameters)} parameters ({model.layers} layers, {model.heads} heads, "
-        f"width {model.width}), {loop.steps} steps of {loop.batch_size} x {model.context} tokens"
+        f"width {model.width}), {loop.steps} steps of {loop.batch_size} x {config.context} tokens"
     )

@@ -46,7 +46,7 @@ def replace_backend(monkeypatch):
 
 def out_of_memory_beyond(context):
     def limited(q, k, v, **options):
-        if q.shape[2] > context:
+        if options.get("max_seqlen_q", q.shape[2]) > context:
             raise torch.OutOfMemoryError
         return attention(q, k, v, **options)
 
@@ -144,10 +144,33 @@ def test_an_unsupported_backend_is_skipped_with_its_reason_as_text(quick, monkey
     assert "sdpa skipped: no &lt;b&gt;[softcap]&lt;/b&gt;" in Path("out/report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "skipped"),
+    [
+        (["model=llama_tiny", "model.window=5", "model.alibi=true", "model.bias=true"], set()),
+        (["model.softcap=0.5"], {"sdpa"}),
+        (["model.sinks=true"], {"sdpa"}),
+        (["model.attention_dropout=0.3", "model.dropout=0.1"], {"sdpa"}),
+    ],
+)
+def test_every_attention_option_is_compared(quick, read_report, options, skipped):
+    result = quick("compare", IN_PYTORCH, NO_SCALING, "train.precision=bf16", "out_dir=out", *options)
+    assert result.status == 0, result.out + result.err
+    assert set(read_report("out")["skipped"]) == skipped
+
+
+def test_parity_catches_a_backend_that_forgets_attention_dropout(replace_backend):
+    replace_backend("tiled", lambda q, k, v, **options: attention(q, k, v, **options | {"dropout": 0.0}))
+    config = compose("compare", ["device=cpu", "model.width=32", "model.context=32", "model.attention_dropout=0.1"])
+    corpus = load_corpus(config.data, config.context)
+    checks = check_parity(config, corpus, ["naive", "tiled"], copy_weights(Trainer(config, corpus)), "initial")
+    assert [check.passed for check in checks] == [True, False]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs only where there is no GPU")
 def test_the_interpreter_is_checked_but_never_timed(quick, read_report):
     pytest.importorskip("triton")
-    options = ["train.steps=2", "train.eval_batches=1", "compare.contexts=[32]", "out_dir=out"]
+    options = ["train.steps=2", "train.eval_windows=1", "compare.contexts=[32]", "out_dir=out"]
     result = quick("compare", "attention=triton", *options)
     assert result.status == 0
     assert "interpreter: not timed" in result.out

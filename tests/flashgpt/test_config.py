@@ -1,4 +1,6 @@
+import tomllib
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +8,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flashgpt.config.compose import GROUPS, QUOTED, compose, expand_sweep, group_options, to_yaml
+from flashgpt.config.compose import GROUPS, QUOTED, compose, expand_sweep, group_options
+from flashgpt.config.values import to_yaml
 from flashgpt.model import GPT
 
 
@@ -41,6 +44,25 @@ def test_text_is_taken_as_typed(text):
 
 def test_hydras_inner_quotes_still_work():
     assert compose("train", ["data.path='été, 1.txt'"]).data.path == "été, 1.txt"
+
+
+@pytest.mark.parametrize(("preset", "parameters"), [("gpt2", 124_439_808), ("gpt2_medium", 354_823_168)])
+def test_the_gpt2_presets_have_the_published_sizes(preset, parameters):
+    config = compose("train", [f"model={preset}"])
+    with torch.device("meta"):
+        assert GPT(config.model, 50257).parameter_count() == parameters
+    assert config.data.tokenizer == "openai-community/gpt2"
+
+
+def test_every_package_folder_is_installed():
+    root = Path(__file__).parents[2]
+    settings = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([package, *module.parent.relative_to(root / folder).parts])
+        for package, folder in settings["package-dir"].items()
+        for module in (root / folder).rglob("*.py")
+    }
+    assert set(settings["packages"]) == found
 
 
 def test_a_sweep_is_every_combination():

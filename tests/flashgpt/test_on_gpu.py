@@ -1,4 +1,6 @@
 import gc
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,9 @@ from flashgpt.config.compose import compose
 from flashgpt.data.corpus import load_corpus
 
 pytestmark = pytest.mark.gpu
+
+# The default run's heads and layout, so that its compiled kernels serve again.
+DEFAULT_KERNELS = ["device=cuda", "model.layers=2", "model.width=384", "model.context=512", "train.batch_size=8"]
 
 
 def test_triton_trains_the_default_model_on_compiled_kernels(command, read_metrics):
@@ -22,16 +27,54 @@ def test_triton_trains_the_default_model_on_compiled_kernels(command, read_metri
     assert last["peak_memory_bytes"] > 16 * 10e6  # weights, gradients and two moments
 
 
-@pytest.mark.parametrize("backend", ["triton", "sdpa"])
-def test_a_step_never_waits_for_the_gpu(make_trainer, backend):
-    trainer = make_trainer("device=cuda", f"attention={backend}", "model.width=384", "model.context=512")
-    trainer.step(trainer.batches.train(1), lr=1e-4)
+@pytest.mark.parametrize("options", [["attention=triton"], ["attention=sdpa", "data.document_mask=false"]])
+def test_a_step_never_waits_for_the_gpu(make_trainer, options):
+    trainer = make_trainer(*DEFAULT_KERNELS, *options)
+    trainer.step(trainer.batch(1), lr=1e-4)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = trainer.step(trainer.batches.train(2), lr=1e-4)
+        result = trainer.step(trainer.batch(2), lr=1e-4)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.isfinite().all()
+
+
+def test_a_deterministic_run_resumes_exactly_in_no_more_memory(train, command, read_losses, read_metrics):
+    options = [*DEFAULT_KERNELS, "train.deterministic=true", "model.dropout=0.1", "train.stop_at=3"]
+    train(*options, "train.stop_at=6", "out_dir=whole")
+    gc.collect()
+    train(*options, "out_dir=halves")
+    gc.collect()
+    assert command("train", "resume=halves").status == 0
+    assert read_losses("halves") == read_losses("whole")
+    fresh, resumed = (read_metrics(run)[-1]["peak_memory_bytes"] for run in ("whole", "halves"))
+    assert resumed <= fresh + 2**21  # the allocator's blocks are rounded by what it happens to have cached
+
+
+def test_ddp_and_fsdp_over_nccl_train_the_model_that_one_process_does(train, launch, finish, read_losses):
+    options = [*DEFAULT_KERNELS, "train.micro_batch_size=4", "train.activation_checkpointing=true"]
+    train(*options, "out_dir=alone")
+    out = finish(launch(*options, "-m", "train.parallel=ddp,fsdp", "train.stop_at=3", "out_dir=sweep", ranks=1)).out
+    assert "x 1 (ddp)" in out and "x 1 (fsdp)" in out
+    finish(launch("resume=sweep/1", ranks=1))
+    expected = torch.tensor(read_losses("alone"))
+    for run, steps in [("sweep/0", 3), ("sweep/1", 6)]:  # bf16 gradients are added in no fixed order
+        torch.testing.assert_close(torch.tensor(read_losses(run)), expected[:steps], rtol=2**-8, atol=0)
+
+
+def test_the_decode_kernel_samples_what_the_definition_does(sharp_run, command):
+    sharp_run("model=llama_tiny", "model.width=128", "model.context=512")
+    greedy = ["sample", "run=run", "prompt=def main():", "temperature=0", "tokens=300"]
+    cached, plain = command(*greedy, "device=cuda"), command(*greedy, "attention=naive", "cache=false")
+    assert cached == plain
+    assert len(cached.out) > len("def main():\n")
+
+
+def test_eval_scores_on_the_gpu_what_it_scores_on_the_cpu(train, command):
+    train(*DEFAULT_KERNELS, "out_dir=run")
+    options = ["eval", "run=run", f"data.path={Path(__file__).parent}/test_c*.py", "json=true"]
+    gpu, cpu = (json.loads(command(*options, f"device={device}").out) for device in ("cuda", "cpu"))
+    assert gpu == pytest.approx(cpu, rel=2**-8)
 
 
 def test_the_default_preset_keeps_the_curves_together_in_fp32(command, read_report):

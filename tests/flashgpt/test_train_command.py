@@ -44,7 +44,7 @@ def test_the_default_run_learns_and_writes_only_to_its_folder(tmp_path, monkeypa
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter runs only where there is no GPU")
 def test_triton_trains_in_the_interpreter_and_says_so(quick, read_metrics):
     pytest.importorskip("triton")
-    result = quick("train", "attention=triton", "train.steps=3", "train.eval_batches=1", "out_dir=triton")
+    result = quick("train", "attention=triton", "train.steps=3", "train.eval_windows=1", "out_dir=triton")
     quick("train", "attention=naive", "train.steps=3", "out_dir=naive")
     assert "Triton's interpreter" in result.out.splitlines()[0]
     for ours, naive in zip(read_metrics("triton"), read_metrics("naive"), strict=True):
@@ -111,6 +111,23 @@ def test_paths_and_prompts_stay_text(quick):
         ("data.path=empty.txt", "'empty.txt' is empty"),
         ("data.path=short.txt", "'short.txt' is too short"),
         ("data.path=. data.pattern=*.md", "no files that match"),
+        ("model.positions=alibi", "model.positions must be one of"),
+        ("model.positions=rope model.heads=32", "needs an even"),
+        ("model.window=0", "model.window must be at least 1"),
+        ("model.softcap=1 attention=sdpa", "does not support softcap"),
+        ("model.attention_dropout=0.1 attention=sdpa", "does not support dropout"),
+        ("train.context=33", "at most model.context"),
+        ("train.parallel=zero", "train.parallel must be one of"),
+        ("data.tokenizer=chars", "bytes, characters"),
+        ("data.tokenizer=long.txt", "not a Hugging Face tokenizer.json"),
+        ("data.path=long.txt data.tokenizer=characters sample.prompt=é", "cannot read 'é'"),
+        ("data.path=*.md", "matches no files"),
+        ("data.url=http://127.0.0.1/a", "needs data.sha256"),
+        ("data.cache_dir=long.txt", "data.cache_dir"),
+        ("resume=missing", "'missing' is not a folder"),
+        ("resume=", "'' is not a folder"),
+        ("resume=.", "holds no checkpoint"),
+        ("init_from=outputs/missing", "is not a folder"),
         ("out_dir=short.txt", "is a file"),
         ("-m model.heads=2,5", "model.heads (5)"),
         ("-m data.path=long.txt,missing.txt", "'missing.txt' does not exist"),
@@ -151,7 +168,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_valid_json(quick, read_met
 
 @pytest.mark.parametrize(
     ("failure", "status", "advice"),
-    [(KeyboardInterrupt, 130, "interrupted"), (torch.OutOfMemoryError, 2, "lower train.batch_size")],
+    [(KeyboardInterrupt, 130, "interrupted"), (torch.OutOfMemoryError, 2, "train.micro_batch_size")],
 )
 def test_a_run_that_is_cut_short_keeps_its_metrics(quick, monkeypatch, read_metrics, failure, status, advice):
     def fail(_):
@@ -164,7 +181,19 @@ def test_a_run_that_is_cut_short_keeps_its_metrics(quick, monkeypatch, read_metr
     assert len(read_metrics("run")) == 5
 
 
-@pytest.mark.parametrize("name", ["train", "compare"])
+@pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log", "wandb.Run.finish", "wandb.Image"])
+def test_a_wandb_failure_does_not_end_training(train, monkeypatch, read_metrics, broken):
+    def fail(*_, **__):
+        raise BrokenPipeError("the service has gone")
+
+    monkeypatch.setattr(broken, fail)
+    result = train("wandb.mode=offline", "out_dir=run")
+    assert result.err.splitlines() == ["flashgpt: going on without wandb, which has failed: the service has gone"]
+    assert len(read_metrics("run")) == 6
+    assert Path("run/sample.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["train", "compare", "sample"])
 def test_help_lists_the_presets_and_the_values(command, name):
     result = command(name, "--help", "seed=17")
     assert "attention=auto|naive|sdpa|tiled|triton" in result.out

@@ -1,0 +1,3 @@
+defaults:
+  - sample_schema
+  - attention: auto

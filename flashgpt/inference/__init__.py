@@ -1,0 +1,1 @@
+"""Using a trained model: `flashgpt sample` and `flashgpt eval`."""

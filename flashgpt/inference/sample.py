@@ -1,0 +1,56 @@
+"""`flashgpt sample`: text from a trained model, shown as it is made."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from flashgpt.config.schema import SampleConfig, SamplingConfig
+from flashgpt.data.documents import NOT_TEXT, read_text
+from flashgpt.data.tokenizers import CharacterTokenizer
+from flashgpt.errors import UserError
+from flashgpt.hardware import Hardware
+from flashgpt.model import AttentionConfig, Sampler, generate
+from flashgpt.terminal import printable
+from flashgpt.trained import Trained, open_trained
+
+
+def sample(config: SampleConfig) -> None:
+    if config.prompt_file:
+        config = replace(config, prompt="".join(read_text(Path(config.prompt_file).expanduser())), prompt_file=None)
+    trained = open_trained(config.run, config.checkpoint)
+    hardware = Hardware.select(config.device, config.precision)
+    for text in continue_prompt(trained, config, config.attention, hardware, config.seed, config.cache):
+        print(printable(text), end="", flush=True)
+    print()
+
+
+def continue_prompt(
+    trained: Trained,
+    options: SamplingConfig,
+    attention: AttentionConfig,
+    hardware: Hardware,
+    seed: int,
+    use_cache: bool = True,
+) -> Iterator[str]:
+    """The prompt, and then what the model adds, up to the end of the document."""
+    tokenizer = trained.tokenizer
+    if NOT_TEXT.search(options.prompt):
+        raise UserError("the prompt is not UTF-8 text")
+    prompt = tokenizer.encode(options.prompt).tolist() if options.prompt else []
+    prompt = prompt or _opening(trained)
+    model = trained.build(attention, hardware.device)
+    sampler = Sampler(options.temperature, options.top_k, options.top_p, tokenizer.vocab_size)
+    tokens = generate(model, prompt, options.tokens, sampler, seed=seed, use_cache=use_cache)
+    yield options.prompt
+    with hardware.autocast():
+        yield from tokenizer.decode(takewhile(lambda token: token != tokenizer.separator, tokens), after=prompt)
+
+
+def _opening(trained: Trained) -> list[int]:
+    """What stands in for a prompt. A model that was trained on one document has hardly seen the separator."""
+    tokenizer = trained.tokenizer
+    has_line_breaks = not isinstance(tokenizer, CharacterTokenizer) or "\n" in tokenizer.alphabet
+    if trained.checkpoint and trained.checkpoint.corpus.documents == 1 and has_line_breaks:
+        return tokenizer.encode("\n").tolist() or [tokenizer.separator]
+    return [tokenizer.separator]
