@@ -1,5 +1,7 @@
 """The processes that train one model together: those that torchrun has started, or just this one."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,10 +88,16 @@ def join_world(device: str) -> Iterator[World]:
             raise UserError(f"every rank needs a GPU, and there are {gpus}: lower torchrun's --nproc-per-node")
         torch.cuda.set_device(local_rank)
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    atexit.register(_leave_world)
     try:
         yield World(dist.get_rank(), dist.get_world_size(), is_distributed=True)
-    except UserError:
-        dist.destroy_process_group()
+    except BaseException as error:
+        if not isinstance(error, UserError):  # the peers may be inside a collective, and leaving would wait for them
+            atexit.unregister(_leave_world)
         raise
-    # After any other failure the peers may be inside a collective, and closing the group would wait for them.
+
+
+def _leave_world() -> None:
+    """The group must outlive DDP, which would free it while holding the GIL that gloo's threads need to finish."""
+    gc.collect()
     dist.destroy_process_group()
