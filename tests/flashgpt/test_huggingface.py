@@ -17,6 +17,11 @@ from flashgpt.trained import open_trained
 
 PHRASE = "Il était  une fois, “déjà” 日本語 ÿ\n\n\tand 12 more words. "
 TEXT = "".join(f"{number} {PHRASE}" for number in range(40))
+PROSE = (
+    "The ferry left the harbour at dawn, and by noon the coast had sunk behind us. Marie, who had never been to sea, "
+    "stood at the rail with a cup of coffee and counted the gulls. “How far is it now?” she asked. The captain looked "
+    "at his chart, then at the sky, and said that with this wind they should see the lighthouse before 9 o'clock."
+)
 
 
 def our_logits(name, tokens):
@@ -175,10 +180,20 @@ def test_a_model_that_we_cannot_express_is_refused_by_name(published, command, r
 
 
 @pytest.mark.hub
+def test_gpt2_is_the_same_function_where_fp32_is_too_coarse_to_tell():
+    """On this repetitive text, transformers' own fp32 logits are 4e-3 from its float64 ones."""
+    name = "openai-community/gpt2"
+    trained = open_trained(name)
+    tokens = torch.tensor([trained.tokenizer.encode(PHRASE * 8).tolist()])
+    model = trained.build(AttentionConfig(), torch.device("cpu")).double().requires_grad_(False)
+    torch.testing.assert_close(model(tokens), their_model(name).double()(tokens).logits, rtol=0, atol=1e-9)
+
+
+@pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_model_matches_transformers(command, name):
     model, tokenizer = their_model(name), transformers.AutoTokenizer.from_pretrained(name)
-    tokens = torch.tensor([tokenizer(PHRASE * 8).input_ids])
+    tokens = torch.tensor([tokenizer(PROSE).input_ids])
     torch.testing.assert_close(our_logits(name, tokens), model(tokens).logits, rtol=0, atol=1e-3)
 
     prompt = "Well, the café in Paris is"
@@ -186,7 +201,7 @@ def test_a_published_model_matches_transformers(command, name):
     result = command("sample", f"run={name}", f"prompt={prompt}", "temperature=0", "tokens=12")
     assert result.out == tokenizer.decode(expected[0]) + "\n"
 
-    Path("a.txt").write_text(TEXT * 40, encoding="utf-8")
+    Path("a.txt").write_text(TEXT * 30, encoding="utf-8")
     options = ["train.steps=1", "train.context=16", "train.eval_windows=2", "sample.tokens=0", "wandb.mode=disabled"]
     assert command("train", f"init_from={name}", "data.path=a.txt", "out_dir=run", *options).status == 0
     assert command("export", "run=run").status == 0
@@ -198,4 +213,4 @@ def test_a_published_model_matches_transformers(command, name):
 
     Path("b.txt").write_text(PHRASE, encoding="utf-8")
     stream = load_corpus(DataConfig("a.txt", tokenizer=name, validation_path="b.txt"), context=4).train
-    assert stream.tokens[1:-1].tolist() == tokenizer(TEXT * 40).input_ids
+    assert stream.tokens[1:-1].tolist() == tokenizer(TEXT * 30).input_ids
