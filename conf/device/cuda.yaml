@@ -9,5 +9,6 @@ train:
   log_every: 20
   eval_every: 100
   eval_windows: 256
+  checkpoint_every: 500
 sample:
   tokens: 400

@@ -21,4 +21,5 @@ train:
   batch_size: 64
   log_every: 50
   eval_every: 250
+  checkpoint_every: 250
   eval_windows: 512 # all of the held-out text

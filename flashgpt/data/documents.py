@@ -31,7 +31,8 @@ def read_text(path: Path, advance: Advance = lambda _: None, by_line: bool = Fal
             if bad := NOT_TEXT.search(chunk):
                 line += chunk.count("\n", 0, bad.start())
                 advice = "save it as UTF-8, or leave it out of a folder with data.pattern"
-                raise UserError(f"'{path}', line {line}, is not UTF-8 text: {advice}")
+                cause = " (it holds a NUL byte)" if bad[0] == "\0" else ""
+                raise UserError(f"'{path}', line {line}, is not UTF-8 text{cause}: {advice}")
             line += chunk.count("\n")
             report()
             yield chunk

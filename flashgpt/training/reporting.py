@@ -8,7 +8,7 @@ from pathlib import Path
 import wandb
 from rich.console import Console
 
-from flashgpt.checkpoint import Checkpoint
+from flashgpt.checkpoint import Checkpoint, saved_steps
 from flashgpt.config.inherit import NOT_INHERITED
 from flashgpt.config.values import differences, flatten
 from flashgpt.inference.sample import continue_prompt
@@ -47,7 +47,8 @@ class Reporter:
         if self.trainer.config.sample.tokens:
             self._write_sample()
         step, loss = min(history.val_losses.items(), key=lambda item: item[1])
-        self.console.print(f"Best validation loss {loss:.4f}, at step {step}")
+        unsaved = "" if step in saved_steps(self.folder) else " (not saved: see train.checkpoint_every)"
+        self.console.print(f"Best validation loss {loss:.4f}, at step {step}{unsaved}")
         self.console.print(printable(f"Wrote {self.folder}"))
 
     def _draw_losses(self, history: History) -> None:

@@ -8,6 +8,7 @@ import torch
 from flashgpt.comparison.scaling import Outcome, measure_scaling
 from flashgpt.config.compose import compose
 from flashgpt.data.corpus import load_corpus
+from flashgpt.hardware import Hardware
 
 pytestmark = pytest.mark.gpu
 
@@ -39,16 +40,20 @@ def test_a_step_never_waits_for_the_gpu(make_trainer, options):
     assert result.isfinite().all()
 
 
-def test_a_deterministic_run_resumes_exactly_in_no_more_memory(train, command, read_losses, read_metrics):
-    options = [*DEFAULT_KERNELS, "train.deterministic=true", "model.dropout=0.1", "train.stop_at=3"]
-    train(*options, "train.stop_at=6", "out_dir=whole")
-    gc.collect()
-    train(*options, "out_dir=halves")
-    gc.collect()
-    assert command("train", "resume=halves").status == 0
+def test_a_deterministic_run_resumes_exactly_in_no_more_memory(quick, command, read_losses, monkeypatch):
+    def peak_memory(run, *argv):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        assert run("train", *argv).status == 0
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"]
+
+    monkeypatch.setattr(Hardware, "reset_peak_memory", lambda _: None)  # so that loading counts too
+    options = [*DEFAULT_KERNELS, "train.deterministic=true", "model.dropout=0.1", "train.peak_tflops=1"]
+    peak_memory(quick, *options, "train.stop_at=3", "out_dir=halves")
+    fresh = peak_memory(quick, *options, "out_dir=whole")
+    assert peak_memory(command, "resume=halves") <= fresh
     assert read_losses("halves") == read_losses("whole")
-    fresh, resumed = (read_metrics(run)[-1]["peak_memory_bytes"] for run in ("whole", "halves"))
-    assert resumed <= fresh + 2**21  # the allocator's blocks are rounded by what it happens to have cached
 
 
 def test_ddp_and_fsdp_over_nccl_train_the_model_that_one_process_does(train, launch, finish, read_losses):
