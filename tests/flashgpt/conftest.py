@@ -29,6 +29,7 @@ class Result(NamedTuple):
 @pytest.fixture(autouse=True)
 def working_directory(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("KINETO_LOG_LEVEL", "6")  # read once, by whichever test uses the profiler first
     monkeypatch.chdir(tmp_path)
 
 
