@@ -127,7 +127,7 @@ def score_step(
 
 
 @gluon.jit
-def make_bias_channel(bias: TensorMap, TILES: gl.constexpr) -> Channel:
+def make_bias_channel(bias: TensorMap, TILES: gl.constexpr) -> gl.tuple:
     return make_channel((bias,), 2, TILES.groups) if TILES.streams_bias else ()
 
 
