@@ -82,6 +82,7 @@ def gpu_cases() -> list[Case]:
         _attention("untuned d80 4x32x2048x80", 4, 32, 2048, 80),
         _attention("untuned d96 4x24x2048x96", 4, 24, 2048, 96),
         _attention("untuned b1 1x25x2500x64", 1, 25, 2500, 64),
+        _attention("untuned mqa 32/1 d128 n4096", 1, 32, 4096, 128, kv_heads=1),
         _attention("untuned peaked d64 n4096", 4, 32, 4096, 64, peaked=True),
         _attention("untuned peaked d128 n4096", 4, 16, 4096, 128, peaked=True),
         _attention("deterministic d64 n1024", 16, 32, 1024, 64, deterministic=True),

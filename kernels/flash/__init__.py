@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.gradients import Statistics
+from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
 from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
 
@@ -37,6 +38,9 @@ def backward(
     device = problem.q.device
     platform = platform_of(device)
     dq, dk, dv = (empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v))
+    totals, splits = (dk, dv), splits_of_key_heads(problem, platform)
+    if splits > 1:
+        dk, dv = (x.new_empty(x.shape[0], x.shape[1] * splits, *x.shape[2:]) for x in totals)
     if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
         dk.zero_()
         dv.zero_()
@@ -44,7 +48,20 @@ def backward(
     with current(device):
         family_of(problem, platform).differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
         dbias = portable.bias_gradient(problem, platform, dout, statistics) if bias_grad else None
-    return Gradients(dq, dk, dv, dbias, statistics.delta)
+    if splits > 1:
+        for total, shares in zip(totals, (dk, dv), strict=True):
+            torch.sum(shares.unflatten(1, (-1, splits)), dim=2, out=total)
+    return Gradients(dq, *totals, dbias, statistics.delta)
+
+
+def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
+    """Few key heads make too few tiles to fill the GPU. Each one's query heads are then shared out among several."""
+    batch, key_heads, keys, _ = problem.k.shape
+    group = problem.q.shape[1] // key_heads
+    if group == 1 or group * problem.max_queries < 4096:  # too little work to repay adding up the shares
+        return 1
+    wanted = 1.5 * platform.processors / (batch * key_heads * cdiv(keys, 128))
+    return next((splits for splits in range(1, group) if splits >= wanted and group % splits == 0), group)
 
 
 def family_of(problem: Problem, platform: Platform, *outputs: Tensor) -> ModuleType:

@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     sequences: Any
     heads: Any
     group: Any  # query heads that share a key head
+    splits: Any  # tiles of keys count each key head this many times, with a smaller `group` for each
     queries: Any  # in the tensor, which holds all sequences when they are packed
     keys: Any
     aligned_end: Any  # the key at which the queries end: `keys` when aligned bottom right, else `queries`
@@ -52,7 +53,7 @@ class Tile(NamedTuple):
 
 
 def schedule_tiles(
-    problem: Problem, rows: int, *, by_keys: bool = False, fill_tail: bool = True, queued: bool = False
+    problem: Problem, rows: int, *, by_keys: bool = False, splits: int = 1, fill_tail: bool = True, queued: bool = False
 ) -> tuple[Schedule, int]:
     """Cut the queries or the keys into tiles of `rows`. Also returns an upper bound on their number.
 
@@ -60,7 +61,7 @@ def schedule_tiles(
     """
     q, bias = problem.q, problem.bias
     options = (problem.sequences, problem.left, problem.right, problem.bottom_right)
-    sizes, heads, blocks, uneven = lay_out(q.shape, problem.v.shape, q.itemsize, rows, by_keys, *options)
+    sizes, heads, blocks, uneven = lay_out(q.shape, problem.v.shape, q.itemsize, rows, by_keys, splits, *options)
     if problem.packed:
         blocks += problem.sequences
     if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
@@ -77,6 +78,7 @@ def lay_out(
     itemsize: int,
     rows: int,
     by_keys: bool,
+    splits: int,
     sequences: int,
     left: int | None,
     right: int | None,
@@ -85,6 +87,7 @@ def lay_out(
     """The sizes, the heads of all batch rows, the tiles of one head, and whether the tiles need a queue."""
     batch, heads, queries, dim = q_shape
     _, key_heads, keys, value_dim = v_shape
+    key_heads *= splits
     group = heads // key_heads
     row_bytes = (dim + value_dim) * itemsize
     if by_keys:
@@ -98,7 +101,7 @@ def lay_out(
     section = min(max(budget // max(walked_bytes, 1), 1), all_heads)
     # Tiles that are nearly alike, or sorted in one section, can be dealt out with no queue to clear first.
     uneven = varies and section < all_heads
-    sizes = (sequences, heads, group, queries, keys, keys if bottom_right else queries, *window, section)
+    sizes = (sequences, heads, group, splits, queries, keys, keys if bottom_right else queries, *window, section)
     return Sizes(*map(disguise, sizes)), all_heads, cdiv(own_length, rows), uneven
 
 

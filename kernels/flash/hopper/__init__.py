@@ -32,7 +32,7 @@ def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_
     work = workload_of(problem)
     tiles = forward_tiles(work)
     maps = [*input_maps(problem, work.dim, tiles), tensor_map(out, 64, work.dim)]
-    run(forward_kernel, problem, platform, work.dim, tiles, Statistics(lse), maps, fill_tail)
+    run(forward_kernel, problem, platform, work.dim, tiles, Statistics(lse), maps, fill_tail=fill_tail)
 
 
 def differentiate(
@@ -61,14 +61,14 @@ def differentiate(
     for tiles in passes:
         maps = [*input_maps(problem, work.dim, tiles), tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim)]
         if tiles.by_keys:
-            kernel = key_gradient_kernel
+            kernel, splits = key_gradient_kernel, dk.shape[1] // problem.k.shape[1]
             maps.append(tensor_map(parts, tiles.step, 16) if tiles.folds else None)
             maps += tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.dim)
             maps.append(None if dq_sum is None else tensor_map(dq_sum, 64, 64))
         else:
-            kernel = query_gradient_kernel
+            kernel, splits = query_gradient_kernel, 1
             maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, tensor_map(dq, 64, work.dim)
-        run(kernel, problem, platform, work.dim, tiles, statistics, maps)
+        run(kernel, problem, platform, work.dim, tiles, statistics, maps, splits=splits)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
 
@@ -96,9 +96,9 @@ def run(
     tiles: HopperTiles,
     statistics: Statistics,
     maps: Sequence[Any],
-    fill_tail: bool = True,
+    **scheduling: Any,
 ) -> None:
-    schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, fill_tail=fill_tail, queued=True)
+    schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, queued=True, **scheduling)
     rules, q, variant = rules_of(problem), problem.q, None
     if rules.is_plain and statistics.dlse is None:  # then no tensor of the caller's is read through a pointer
         variant = (kernel.fn, tiles, dim, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)

@@ -75,7 +75,7 @@ def load_tile(
     # The own rows go first, unless their slot is held until the previous tile ends: that would hold up the stream.
     OWN_FIRST: gl.constexpr = TILES.own_slots > 1 or TILES.in_registers
     if OWN_FIRST:
-        load_own_rows(context.own, tile, count, TILES.groups, TILES.by_keys)
+        load_own_rows(context.own, sizes, tile, count, TILES.groups, TILES.by_keys)
     walk = walk_of(band_of(sizes, tile, TILES.by_keys), tile.first, TILES.rows, TILES.step)
     for member in range(sizes.group if TILES.by_keys else 1):
         head = tile.head * sizes.group + member if TILES.by_keys else tile.head // sizes.group
@@ -83,14 +83,17 @@ def load_tile(
             load_step(context, sizes, tile, head, position_at(walk, step, TILES.step), streamed, TILES)
             streamed += 1
             if not OWN_FIRST and member + step == 0:
-                load_own_rows(context.own, tile, count, TILES.groups, TILES.by_keys)
+                load_own_rows(context.own, sizes, tile, count, TILES.groups, TILES.by_keys)
     return streamed
 
 
 @gluon.jit
-def load_own_rows(own: Channel, tile: Tile, count: gl.tensor, GROUPS: gl.constexpr, BY_KEYS: gl.constexpr) -> None:
+def load_own_rows(
+    own: Channel, sizes: Sizes, tile: Tile, count: gl.tensor, GROUPS: gl.constexpr, BY_KEYS: gl.constexpr
+) -> None:
+    head = tile.head // sizes.splits if BY_KEYS else tile.head
     for group in gl.static_range(GROUPS):
-        fill(own, reserve(own, count * GROUPS + group), place_of(tile, tile.head, tile.first + 64 * group, 0, BY_KEYS))
+        fill(own, reserve(own, count * GROUPS + group), place_of(tile, head, tile.first + 64 * group, 0, BY_KEYS))
 
 
 @gluon.jit

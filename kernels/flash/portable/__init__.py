@@ -73,7 +73,9 @@ def differentiate(
     rules, saved = rules_of(problem), saved_of(problem, dout, statistics)
     schedule, programs = schedule_tiles(problem, choice.queries.rows)
     run(query_gradient_kernel, programs, choice.queries, schedule, rules, saved, view(dq))
-    schedule, programs = schedule_tiles(problem, choice.keys.rows, by_keys=True)
+    schedule, programs = schedule_tiles(
+        problem, choice.keys.rows, by_keys=True, splits=dk.shape[1] // problem.k.shape[1]
+    )
     run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
 
 

@@ -102,7 +102,7 @@ def key_gradient_kernel(
         return
     rows, walk = open_tile(schedule, TILES)
     sizes, tile, offsets = rows.sizes, rows.tile, tl.arange(0, TILES.step)
-    k, v = load_keys(saved, tile, tile.head, rows.index, TILES)
+    k, v = load_keys(saved, tile, tile.head // sizes.splits, rows.index, TILES)
 
     dk = tl.full([TILES.rows, TILES.dim], 0.0, tl.float32)
     dv = tl.full([TILES.rows, TILES.value_dim], 0.0, tl.float32)

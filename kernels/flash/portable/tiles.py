@@ -71,7 +71,8 @@ def portable_tiles(
             rows, warps = 64, 4
         own_bytes = kept * rows * width * dtype.itemsize * (2 if precision == "tf32x3" else 1)
         step_bytes = (2 * step + streamed * rows) * width * dtype.itemsize + reads_matrix * rows * step * 5
-        stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), 3 if dtype.itemsize == 2 else 2)
+        most = 3 if dtype.itemsize == 2 else 2 if kept == 1 else 1  # the fp32 backward pass is short of registers
+        stages = min(max((platform.shared_bytes - own_bytes) // step_bytes, 1), most)
         return PortableTiles(rows, step, warps, stages, dim, value_dim, precision, arch)
 
     shapes = INTERPRETER_SHAPES if platform == INTERPRETER else SHAPES[dtype.itemsize, width]

@@ -1,0 +1,28 @@
+import pytest
+
+pytest.importorskip("triton")
+
+from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.flash import splits_of_key_heads
+from flashgpt.kernels.flash.platform import platform_of
+from tests.kernels.accuracy import check_attention
+from tests.kernels.flash.platforms import PLATFORMS
+from tests.kernels.support import both_families, indices, kernel_for, make_qkv, pick
+
+
+@pytest.mark.parametrize(
+    ("batch", "key_heads", "length", "splits"),
+    [(1, 1, 4096, 8), (1, 8, 2048, 2), (1, 8, 4096, 1), (8, 1, 4096, 1), (1, 32, 512, 1), (1, 1, 100, 1)],
+)
+def test_key_heads_are_split_only_to_fill_the_gpu(batch, key_heads, length, splits):
+    problem = build_problem(*make_qkv(batch, 32, length, dim=1, key_heads=key_heads))
+    assert splits_of_key_heads(problem, PLATFORMS["sm_90"]) == splits
+
+
+@both_families
+@pytest.mark.parametrize("padded", [False, True])
+def test_split_key_heads_add_up(dtype, padded):
+    qkv = make_qkv(1, 12, 700, pick(130, 2000), key_heads=2, dtype=dtype)
+    options = {"kv_lengths": indices([pick(100, 1900)])} if padded else {}
+    assert splits_of_key_heads(build_problem(*qkv), platform_of(qkv[0].device)) > 1
+    check_attention(*qkv, causal=True, **options, backend="triton", kernel=kernel_for("triton", dtype))
