@@ -1,3 +1,9 @@
+import os
+
+# Test processes that each took every core would spend most of their time spinning. PyTorch reads this at its import.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 
