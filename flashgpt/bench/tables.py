@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import rich.box
-import rich.table
 from rich.console import Console
 
 from flashgpt.bench.case import OURS
 from flashgpt.bench.implementations import GPU_PEERS
 from flashgpt.bench.results import Report, Row, Status
-from flashgpt.terminal import printable
+from flashgpt.terminal import make_grid, printable
 
 RATIO_NOTE = "A ratio is the best peer's cost over flashgpt's: above 1, flashgpt is ahead."
 COSTS = {"wall_ms": "eager wall time, ms", "host_us": "host time, µs", "peak_mib": "peak memory, MiB"}
@@ -32,7 +30,7 @@ def print_report(report: Report, console: Console) -> None:
     for table in [*_tables(report, "ms"), _own_costs(report), _summary(report)]:
         if not table.rows:
             continue
-        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        grid = make_grid()
         for index, column in enumerate(table.columns):
             grid.add_column(printable(column), justify="right" if index else "left", overflow="fold")
         for row in table.rows:

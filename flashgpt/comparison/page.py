@@ -6,14 +6,12 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
-import rich.box
-import rich.table
 import wandb
 from rich.console import Console
 from rich.text import Text
 
 from flashgpt.comparison.tables import FAIL, PASS, Table
-from flashgpt.terminal import printable
+from flashgpt.terminal import make_grid, printable
 
 CELL_STYLES = {PASS: "green", FAIL: "bold red"}
 
@@ -41,7 +39,7 @@ class Page:
 
 def print_page(page: Page, console: Console) -> None:
     for table in page.tables:
-        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        grid = make_grid()
         for column in table.columns:
             grid.add_column(column, overflow="fold")
         for row in table.rows:
