@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -23,19 +24,26 @@ def forward(backend: str, problem: Problem, out: Tensor | None = None) -> tuple[
 
 
 def backward(
-    backend: str, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool
+    backend: str,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    bias_grad: bool,
+    into: Sequence[Tensor] | None = None,
 ) -> Gradients:
+    """`into` is where `dq`, `dk` and `dv` are to go, such as three views of one buffer."""
+    gradients = empty_gradients(problem, bias_grad, into)
     if _has_no_pairs(problem):
-        gradients = empty_gradients(problem, bias_grad)
         for gradient in gradients:
             if gradient is not None:
                 gradient.zero_()
         if dlse is not None:
             gradients.delta.sub_(dlse)
-        return gradients
-    if dlse is not None:  # merging by log-sum-exp sends NaN back to the rows that saw nothing
-        dlse = dlse.masked_fill(lse == -math.inf, 0)
-    return implementation(backend, problem).backward(problem, out, lse, dout, dlse, bias_grad)
+    else:
+        implementation(backend, problem).backward(problem, out, lse, dout, dlse, gradients)
+    return gradients
 
 
 def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -44,8 +52,8 @@ def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return terms.masked_fill(lse == -math.inf, 0).sum(dim=(0, 2))
 
 
-def empty_gradients(problem: Problem, bias_grad: bool) -> Gradients:
-    dq, dk, dv = (empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v))
+def empty_gradients(problem: Problem, bias_grad: bool, into: Sequence[Tensor] | None = None) -> Gradients:
+    dq, dk, dv = into or [empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v)]
     dbias = problem.bias.new_empty(problem.bias.shape) if bias_grad and problem.bias is not None else None
     return Gradients(dq, dk, dv, dbias, problem.empty_lse())
 

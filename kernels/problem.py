@@ -59,7 +59,7 @@ class Problem(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """What a backward pass returns. `dq`, `dk` and `dv` are laid out by `empty_in_order_of` their inputs."""
+    """What a backward pass fills in."""
 
     dq: Tensor
     dk: Tensor

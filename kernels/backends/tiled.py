@@ -12,7 +12,7 @@ from torch import Tensor
 from flashgpt.kernels.backends import online_softmax
 from flashgpt.kernels.backends.batches import Batch, join, split
 from flashgpt.kernels.backends.tile import Tile
-from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
+from flashgpt.kernels.problem import Gradients, Problem
 from flashgpt.kernels.runtime import is_free_to_read, without_autocast
 
 _CPU_BLOCK_SIZE = 256  # as quick as 128 and quicker than 512, at 8 heads of dim 64
@@ -32,25 +32,23 @@ def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor
 
 
 def backward(
-    problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool
-) -> Gradients:
+    problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, gradients: Gradients
+) -> None:
     dout = dout.to(lse.dtype)
-    delta = torch.sum(out * dout, dim=-1, out=problem.empty_lse())
-    if dlse is not None:
-        delta -= dlse
+    delta = torch.sum(out * dout, dim=-1, out=gradients.delta)
+    if dlse is not None:  # merging by log-sum-exp sends NaN back to the rows that saw nothing
+        delta -= dlse.masked_fill(lse == -math.inf, 0)
     lse = lse.masked_fill(lse == -math.inf, 0)  # such a row has only scores of -inf, and -inf - -inf would be NaN
-    bias = problem.bias if bias_grad else None
-    dbias = None if bias is None else lse.new_zeros(bias.shape)
+    dbias = None if gradients.dbias is None else lse.new_zeros(gradients.dbias.shape)
 
     batches = split(problem)
     with without_autocast(problem.q):
         dqs, dks, dvs = zip(*(_backward_batch(batch, lse, dout, delta, dbias) for batch in batches), strict=True)
     queries, keys = [batch.queries for batch in batches], [batch.keys for batch in batches]
-    dq, dk, dv = (
-        empty_in_order_of(x, x.shape[3]).copy_(join(axes, parts, x))
-        for x, axes, parts in ((problem.q, queries, dqs), (problem.k, keys, dks), (problem.v, keys, dvs))
-    )
-    return Gradients(dq, dk, dv, None if bias is None or dbias is None else dbias.to(bias.dtype), delta)
+    for gradient, axes, parts in zip(gradients[:3], (queries, keys, keys), (dqs, dks, dvs), strict=True):
+        gradient.copy_(join(axes, parts, gradient))
+    if gradients.dbias is not None and dbias is not None:
+        gradients.dbias.copy_(dbias)
 
 
 def _forward_batch(batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
-from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
+from flashgpt.kernels.problem import Gradients, Problem
 
 
 def kernel_name(problem: Problem) -> str:
@@ -33,25 +33,26 @@ def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor
 
 
 def backward(
-    problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool
-) -> Gradients:
+    problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, gradients: Gradients
+) -> None:
     device = problem.q.device
     platform = platform_of(device)
-    dq, dk, dv = (empty_in_order_of(x, x.shape[3]) for x in (problem.q, problem.k, problem.v))
+    dq, dk, dv, dbias, delta = gradients
     totals, splits = (dk, dv), splits_of_key_heads(problem, platform)
     if splits > 1:
         dk, dv = (x.new_empty(x.shape[0], x.shape[1] * splits, *x.shape[2:]) for x in totals)
     if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
         dk.zero_()
         dv.zero_()
-    statistics = Statistics(lse, None if dlse is None else dlse.contiguous(), torch.empty_like(lse))
+    statistics = Statistics(lse, None if dlse is None else dlse.contiguous(), delta)
     with current(device):
-        family_of(problem, platform).differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
-        dbias = portable.bias_gradient(problem, platform, dout, statistics) if bias_grad else None
+        family = family_of(problem, platform, dq, dk, dv)
+        family.differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
+        if dbias is not None:
+            portable.bias_gradient(problem, platform, dout, statistics, dbias)
     if splits > 1:
         for total, shares in zip(totals, (dk, dv), strict=True):
             torch.sum(shares.unflatten(1, (-1, splits)), dim=2, out=total)
-    return Gradients(dq, *totals, dbias, statistics.delta)
 
 
 def splits_of_key_heads(problem: Problem, platform: Platform) -> int:

@@ -53,7 +53,8 @@ def differentiate(
     if passes[-1].folds:
         shape = (*dq.shape[:3], 8)
         # With a sum in fp32, nothing reads or writes dq itself until the end.
-        room = dq.new_empty(shape) if dq_sum is None else dq.as_strided((math.prod(shape),), (1,)).view(shape)
+        is_free = dq_sum is not None and dq.untyped_storage().nbytes() == dq.nbytes
+        room = dq.as_strided((math.prod(shape),), (1,)).view(shape) if is_free else dq.new_empty(shape)
         parts = room.view(torch.bfloat16)
         statistics = Statistics(*statistics[:3], parts, problem.scale)
     if not passes[0].finds_delta:

@@ -79,19 +79,18 @@ def differentiate(
     run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
 
 
-def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics) -> Tensor:
-    bias = problem.bias
-    assert bias is not None
+def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, total: Tensor) -> None:
     tiles = choose_tiles(problem, platform).bias
     # A single row or column has too few blocks to fill a GPU: each head gets its own, and those are added afterwards.
-    is_line = 1 in bias.shape[2:]
-    dbias = statistics.lse.new_empty(*problem.q.shape[:2], *bias.shape[2:]) if is_line else bias.new_empty(bias.shape)
+    is_line = 1 in total.shape[2:]
+    dbias = statistics.lse.new_empty(*problem.q.shape[:2], *total.shape[2:]) if is_line else total
     programs = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.step)))
     summed = tuple(size == 1 for size in dbias.shape)
     schedule, _ = schedule_tiles(problem, tiles.rows)
     saved = saved_of(problem, dout, statistics)
     run(bias_gradient_kernel, programs, tiles, schedule, rules_of(problem), saved, view(dbias), summed)
-    return dbias.sum_to_size(bias.shape).to(bias.dtype)
+    if is_line:
+        total.copy_(dbias.sum_to_size(total.shape))
 
 
 def saved_of(problem: Problem, dout: Tensor, statistics: Statistics) -> Saved:

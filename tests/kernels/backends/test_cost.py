@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from flashgpt import attention
 from flashgpt.kernels import runtime
+from flashgpt.kernels import passes
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends import naive, tiled
 from tests.kernels.accuracy import check_attention
@@ -109,7 +110,7 @@ def test_nothing_is_read_from_a_device():
     problem = build_problem(**{name: x.to("meta") if torch.is_tensor(x) else x for name, x in arguments.items()})
     assert not runtime.is_free_to_read(problem.q)
     out, lse = tiled.forward(problem)
-    assert tiled.backward(problem, out, lse, out, lse, bias_grad=True).dbias.shape == problem.bias.shape
+    assert passes.backward("tiled", problem, out, lse, out, lse, bias_grad=True).dbias.shape == problem.bias.shape
     assert naive.attend(problem)[0].shape == out.shape
 
 

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from flashgpt.kernels import flash
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends.dropout import draw_seed
+from flashgpt.kernels.passes import empty_gradients
 from tests.kernels.flash.platforms import PLATFORMS
 
 
@@ -63,7 +64,7 @@ def compile_cases(platform, cases):
             problem = make_problem(**case)
             out, lse = flash.forward(problem)
             if "queries" not in case:
-                flash.backward(problem, out, lse, out, None, problem.bias is not None)
+                flash.backward(problem, out, lse, out, None, empty_gradients(problem, bias_grad=True))
     return compiled
 
 
