@@ -58,6 +58,9 @@ class Problem(NamedTuple):
         return self.q.new_empty(self.q.shape[:3], dtype=torch.promote_types(self.q.dtype, torch.float32))
 
 
+TENSOR_FIELDS = Problem._fields.index("max_queries")  # they come first
+
+
 class Gradients(NamedTuple):
     """What a backward pass fills in."""
 

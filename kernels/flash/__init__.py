@@ -1,6 +1,5 @@
 """The `triton` backend: Gluon kernels on Hopper where they apply, portable Triton everywhere else."""
 
-import contextlib
 from types import ModuleType
 
 import torch
@@ -10,7 +9,9 @@ from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
-from flashgpt.kernels.problem import Gradients, Problem
+from flashgpt.kernels.flash.recording import replay
+from flashgpt.kernels.problem import TENSOR_FIELDS, Gradients, Problem
+from flashgpt.kernels.runtime import dot_precision
 
 
 def kernel_name(problem: Problem) -> str:
@@ -22,37 +23,50 @@ def kernel_name(problem: Problem) -> str:
 
 def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. Of an `out` that is given, only rows that belong to a sequence are written."""
-    device = problem.q.device
-    platform = platform_of(device)
-    family = family_of(problem, platform) if out is None else family_of(problem, platform, out)
     fill_tail = out is None
     out, lse = problem.empty_output() if out is None else out, problem.empty_lse()
-    with current(device):
-        family.attend(problem, platform, out, lse, fill_tail)
+
+    def run_pass() -> None:
+        platform = platform_of(problem.q.device)
+        family_of(problem, platform, out).attend(problem, platform, out, lse, fill_tail)
+
+    replay(run_pass, (*problem[:TENSOR_FIELDS], out, lse), (forward, fill_tail, settings_of(problem)))
     return out, lse
 
 
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, gradients: Gradients
 ) -> None:
-    device = problem.q.device
-    platform = platform_of(device)
     dq, dk, dv, dbias, delta = gradients
-    totals, splits = (dk, dv), splits_of_key_heads(problem, platform)
-    if splits > 1:
-        dk, dv = (x.new_empty(x.shape[0], x.shape[1] * splits, *x.shape[2:]) for x in totals)
+    platform = platform_of(problem.q.device)
+    if (splits := splits_of_key_heads(problem, platform)) > 1:
+        dk, dv = (x.new_empty(x.shape[0], x.shape[1] * splits, *x.shape[2:]) for x in (dk, dv))
+    if dbias is not None and 1 in dbias.shape[2:]:  # too few blocks to fill a GPU, so each head gets a line of its own
+        dbias = lse.new_empty(*problem.q.shape[:2], *dbias.shape[2:])
     if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
         dk.zero_()
         dv.zero_()
-    statistics = Statistics(lse, None if dlse is None else dlse.contiguous(), delta)
-    with current(device):
-        family = family_of(problem, platform, dq, dk, dv)
+    dlse = None if dlse is None else dlse.contiguous()
+
+    def run_pass() -> None:
+        statistics = Statistics(lse, dlse, delta)
+        family = family_of(problem, platform, out, dq, dk, dv)
         family.differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
         if dbias is not None:
             portable.bias_gradient(problem, platform, dout, statistics, dbias)
+
+    tensors = (*problem[:TENSOR_FIELDS], out, lse, dout, dlse, dq, dk, dv, dbias, delta)
+    replay(run_pass, tensors, (backward, settings_of(problem)))
     if splits > 1:
-        for total, shares in zip(totals, (dk, dv), strict=True):
+        for total, shares in ((gradients.dk, dk), (gradients.dv, dv)):
             torch.sum(shares.unflatten(1, (-1, splits)), dim=2, out=total)
+    if dbias is not None and gradients.dbias is not None and dbias is not gradients.dbias:
+        gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
+
+
+def settings_of(problem: Problem) -> tuple[object, ...]:
+    """All that a pass depends on beside its tensors."""
+    return problem[TENSOR_FIELDS:], dot_precision(problem.q.dtype, on_nvidia=True)
 
 
 def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
@@ -65,17 +79,10 @@ def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
     return next((splits for splits in range(1, group) if splits >= wanted and group % splits == 0), group)
 
 
-def family_of(problem: Problem, platform: Platform, *outputs: Tensor) -> ModuleType:
+def family_of(problem: Problem, platform: Platform, *results: Tensor) -> ModuleType:
     if platform.is_hopper and not portable.is_decoding(problem):
         from flashgpt.kernels.flash import hopper  # Gluon cannot be used beside the interpreter
 
-        if hopper.can_address(problem.q, problem.k, problem.v, *outputs):
+        if hopper.can_run(problem, *results):
             return hopper
     return portable
-
-
-def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device."""
-    if INTERPRETED or device.index == torch.cuda.current_device():
-        return contextlib.nullcontext()
-    return torch.cuda.device(device)

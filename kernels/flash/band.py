@@ -31,11 +31,17 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def band_of(sizes: Sizes, tile: Tile, BY_KEYS: tl.constexpr) -> Band:
+def band_of(sizes: Sizes, tile: Tile, horizons: tl.tensor, BY_KEYS: tl.constexpr) -> Band:
+    left, right = sizes.left, sizes.right
+    if horizons is not None:  # they hold only where every query has a key at its own position
+        holds = (tile.shift >= 0) & (tile.shift + tile.q_length <= tile.k_length) & (tile.sequence < sizes.sequences)
+        head = tile.head * sizes.group if BY_KEYS else tile.head
+        horizon = tl.load(horizons + tile.sequence * sizes.heads + head, holds, 2**30)
+        left, right = tl.minimum(left, horizon), tl.minimum(right, horizon)
     if BY_KEYS:
-        return Band(tile.k_length, tile.q_length, -tile.shift - sizes.right, sizes.left - tile.shift)
+        return Band(tile.k_length, tile.q_length, -tile.shift - right, left - tile.shift)
     else:
-        return Band(tile.q_length, tile.k_length, tile.shift - sizes.left, tile.shift + sizes.right)
+        return Band(tile.q_length, tile.k_length, tile.shift - left, tile.shift + right)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import Band
+from flashgpt.kernels.flash.blocks import split_in_three
 from flashgpt.kernels.flash.schedule import Schedule
 from flashgpt.kernels.flash.scores import LOG2_E, Rules, Site, drop
 
@@ -16,7 +17,7 @@ class Statistics(NamedTuple):
     lse: Any
     dlse: Any = None
     delta: Any = None  # sum(out * dout) - dlse
-    parts: Any = None  # eight bf16: -lse / scale and -delta, in a form that the tensor cores can add to products
+    folded: Any = None  # eight bf16: -lse / scale and -delta, in a form that the tensor cores can add to products
     scale: Any = None
 
 
@@ -35,8 +36,8 @@ def store_delta(
     sees_nothing = lse == -float("inf")
     total = tl.where(sees_nothing, 0.0, total)
     tl.store(statistics.delta + index, total, inside)
-    if statistics.parts is not None:
-        words = statistics.parts.to(tl.pointer_type(tl.int32)) + 4 * index
+    if statistics.folded is not None:
+        words = statistics.folded.to(tl.pointer_type(tl.int32)) + 4 * index
         store_parts(words, tl.where(sees_nothing, 0.0, -lse / statistics.scale), inside)
         store_parts(words + 2, -total, inside)
     return total
@@ -45,10 +46,7 @@ def store_delta(
 @triton.jit
 def store_parts(words: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
     """Three bf16 that add up to `x` exactly, and a zero."""
-    high = x.to(tl.int32, bitcast=True) & -0x10000
-    rest = x - high.to(tl.float32, bitcast=True)
-    middle = rest.to(tl.int32, bitcast=True) & -0x10000
-    low = (rest - middle.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) & -0x10000
+    high, middle, low = [part.to(tl.int32, bitcast=True) for part in split_in_three(x)]
     tl.store(words, high | ((middle >> 16) & 0xFFFF), inside)
     tl.store(words + 1, low, inside)
 

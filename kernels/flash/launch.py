@@ -1,14 +1,15 @@
-"""How kernels are started and how tensors and sizes reach them."""
+"""How tensors and sizes reach a kernel, and when it may begin."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
-from flashgpt.kernels.flash.platform import INTERPRETED
+from flashgpt.kernels.flash import platform
+
+INTERPRETED = tl.constexpr(platform.INTERPRETED)
 
 
 class View(NamedTuple):
@@ -24,17 +25,6 @@ class View(NamedTuple):
     row_stride: Any
     column_stride: Any
     columns: Any
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """Stands in for a tensor where there is only an address."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 def view(x: Tensor) -> View:
@@ -66,21 +56,9 @@ def padded(dim: int, least: int = 16) -> int:
     return max(least, 1 << (dim - 1).bit_length())
 
 
-_compiled: dict[Hashable, Any] = {}
-
-
-def launch(kernel: Any, programs: int, *arguments: Any, variant: Hashable = None, **options: Any) -> None:
-    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535.
-
-    Triton takes longer to work out which binary the arguments need than a short kernel takes to run. A caller that
-    knows can skip that with `variant`, which must differ whenever the binary or the device does.
-    """
-    if INTERPRETED:
-        with np.errstate(all="ignore"):  # infinities stand for hidden scores
-            kernel[(programs,)](*arguments, **options)
-    elif (binary := _compiled.get(variant)) is not None:
-        binary[(programs, 1, 1)](*arguments)
-    else:
-        binary = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
-        if variant is not None:
-            _compiled[variant] = binary
+@triton.jit
+def await_earlier_kernels() -> None:
+    """On Hopper, a kernel that calls this is started while they are ending. It must touch no global memory before."""
+    if not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10):
+        ASM: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        tl.inline_asm_elementwise(ASM, "=r", [], tl.int32, is_pure=False, pack=1)

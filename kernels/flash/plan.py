@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import launch
+from flashgpt.kernels.flash.launch import await_earlier_kernels
+from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.problem import Problem
 
 SPAN_FIELDS = tl.constexpr(5)  # the last fields of a `Tile`
@@ -18,9 +19,9 @@ def plan(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The `spans`, `tiles` and `queue` of a `Schedule`."""
     q = problem.q
-    spans = q.new_empty((problem.sequences + 1, SPAN_FIELDS.value), dtype=torch.int32)
-    tiles = q.new_empty((capacity, 2), dtype=torch.int32) if problem.packed else None
-    queue = q.new_empty(2, dtype=torch.int32)
+    spans = scratch(q.new_empty((problem.sequences + 1, SPAN_FIELDS.value), dtype=torch.int32))
+    tiles = scratch(q.new_empty((capacity, 2), dtype=torch.int32)) if problem.packed else None
+    queue = scratch(q.new_empty(2, dtype=torch.int32))
     launch(
         plan_kernel,
         1,
@@ -87,6 +88,7 @@ def plan_kernel(
     by_keys: tl.tensor,
     fill_tail: tl.tensor,
 ) -> None:
+    await_earlier_kernels()
     count = 0
     for chunk in range(0, sequences + fill_tail, CHUNK):
         sequence = chunk + tl.arange(0, CHUNK)

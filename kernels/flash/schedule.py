@@ -4,18 +4,21 @@ A tile is a run of queries, or of keys, of one head of one sequence. Its program
 walks along the other axis. Tiles are handed out longest first, a few heads at a time so that their data stays in L2.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flashgpt.kernels.flash.launch import Pointer, cdiv, disguise
+from flashgpt.kernels.flash.binary import Pointer
+from flashgpt.kernels.flash.launch import cdiv, disguise
 from flashgpt.kernels.flash.plan import SPAN_FIELDS, plan
+from flashgpt.kernels.flash.recording import counters
 from flashgpt.kernels.problem import Problem
 
 NARROW_WINDOW = 256
+SECTION_BYTES, LAST_SECTION_BYTES = 6 << 20, 32 << 20  # of the 50 MB of an H100's L2
 NO_QUEUE = Pointer(0, torch.int32)  # a null pointer needs no binary of its own, as None would
 
 
@@ -30,6 +33,7 @@ class Sizes(NamedTuple):
     left: Any
     right: Any
     section: Any  # heads that are in flight together
+    last_section: Any  # more of them, so that the short tiles can make up for the longest
 
 
 class Schedule(NamedTuple):
@@ -53,56 +57,43 @@ class Tile(NamedTuple):
 
 
 def schedule_tiles(
-    problem: Problem, rows: int, *, by_keys: bool = False, splits: int = 1, fill_tail: bool = True, queued: bool = False
+    problem: Problem, rows: int, *, by_keys: bool = False, splits: int = 1, fill_tail: bool = True, programs: int = 0
 ) -> tuple[Schedule, int]:
     """Cut the queries or the keys into tiles of `rows`. Also returns an upper bound on their number.
 
     With `fill_tail`, packed tokens after the last sequence get tiles too, in which nothing is visible.
+    `programs` is the number of those that stay, and fetch one tile after another.
     """
     q, bias = problem.q, problem.bias
-    options = (problem.sequences, problem.left, problem.right, problem.bottom_right)
-    sizes, heads, blocks, uneven = lay_out(q.shape, problem.v.shape, q.itemsize, rows, by_keys, splits, *options)
-    if problem.packed:
-        blocks += problem.sequences
-    if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
-        return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), heads * blocks
-    queue = None if not queued else q.new_zeros(1, dtype=torch.int32) if uneven else NO_QUEUE
-    shares_bias = 1 if bias is not None and len(bias) == 1 else None
-    return Schedule(sizes, None, None, queue, shares_bias), heads * blocks
-
-
-@functools.lru_cache(maxsize=1024)
-def lay_out(
-    q_shape: torch.Size,
-    v_shape: torch.Size,
-    itemsize: int,
-    rows: int,
-    by_keys: bool,
-    splits: int,
-    sequences: int,
-    left: int | None,
-    right: int | None,
-    bottom_right: bool,
-) -> tuple[Sizes, int, int, bool]:
-    """The sizes, the heads of all batch rows, the tiles of one head, and whether the tiles need a queue."""
-    batch, heads, queries, dim = q_shape
-    _, key_heads, keys, value_dim = v_shape
+    batch, heads, queries, dim = q.shape
+    _, key_heads, keys, value_dim = problem.v.shape
     key_heads *= splits
     group = heads // key_heads
-    row_bytes = (dim + value_dim) * itemsize
+    row_bytes = (dim + value_dim) * q.itemsize
     if by_keys:
         all_heads, own_length, walked_bytes = batch * key_heads, keys, 2 * group * queries * row_bytes
     else:
-        all_heads, own_length, walked_bytes = batch * heads, queries, keys * row_bytes // group
-    window = [queries + keys if bound is None else min(bound, queries + keys) for bound in (left, right)]
+        all_heads, own_length, walked_bytes = batch * heads, queries, cdiv(keys * row_bytes, group)
+    window = [queries + keys if side is None else min(side, queries + keys) for side in (problem.left, problem.right)]
     varies = min(window) < max(queries, keys) and sum(window) > NARROW_WINDOW
-    # Small sections are kinder to L2, but long tiles need a large one to end together.
-    budget = 16 << 20 if varies and own_length > 2048 else 6 << 20
-    section = min(max(budget // max(walked_bytes, 1), 1), all_heads)
+    blocks = cdiv(own_length, rows) + problem.sequences * problem.packed
+    section = last_section = min(max(SECTION_BYTES // walked_bytes, 1), all_heads)
+    if varies and all_heads * blocks <= 2 * programs:
+        last_section = all_heads
+    elif varies:
+        last_section = max(section, min(cdiv(4 * programs, blocks), LAST_SECTION_BYTES // walked_bytes, all_heads))
+    aligned_end = keys if problem.bottom_right else queries
+    numbers = (problem.sequences, heads, group, splits, queries, keys, aligned_end, *window, section, last_section)
+    sizes = Sizes(*map(disguise, numbers))
+
+    if problem.packed or problem.kv_starts is not None or problem.kv_lengths is not None:
+        return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), all_heads * blocks
+    queue: Tensor | Pointer | None = NO_QUEUE if programs else None
     # Tiles that are nearly alike, or sorted in one section, can be dealt out with no queue to clear first.
-    uneven = varies and section < all_heads
-    sizes = (sequences, heads, group, splits, queries, keys, keys if bottom_right else queries, *window, section)
-    return Sizes(*map(disguise, sizes)), all_heads, cdiv(own_length, rows), uneven
+    if programs and varies and last_section < all_heads:
+        queue = counters(1, q.device)
+    shares_bias = 1 if bias is not None and len(bias) == 1 else None
+    return Schedule(sizes, None, None, queue, shares_bias), all_heads * blocks
 
 
 @triton.jit
@@ -129,11 +120,12 @@ def count_tiles(
 def find_tile(schedule: Schedule, sizes: Sizes, index: tl.tensor, ROWS: tl.constexpr, BY_KEYS: tl.constexpr) -> Tile:
     """The `index`-th tile to be worked on."""
     heads, all_heads, blocks = count_tiles(schedule, sizes, ROWS, BY_KEYS)
-    # Counted from the end, so that the last section is a full one and hides its longest tiles.
     from_end = all_heads * blocks - 1 - index
-    first_head = from_end // (sizes.section * blocks) * sizes.section
+    head = from_end // blocks
+    is_last = head < sizes.last_section
+    first_head = tl.where(is_last, 0, head - (head - sizes.last_section) % sizes.section)
+    section = tl.where(is_last, sizes.last_section, tl.minimum(sizes.section, all_heads - first_head))
     in_section = from_end - first_head * blocks
-    section = tl.minimum(sizes.section, all_heads - first_head)
     rank = blocks - 1 - in_section // section
     head = first_head + in_section % section
     if schedule.tiles is None:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import Band, hide_outside
+from flashgpt.kernels.flash.horizon import find_horizons
 from flashgpt.kernels.flash.launch import View, broadcast_view
 from flashgpt.kernels.flash.schedule import Sizes, Tile
 from flashgpt.kernels.problem import Problem
@@ -33,14 +34,10 @@ class Rules(NamedTuple):
     mask: View | None
     slopes: Any
     slope_stride: Any
+    horizons: Any  # from `find_horizons`
     sinks: Any
     dropout: Dropout | None
     has_left: int | None  # set if the window ends on the left
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether scores are only scaled. Bias, softcap and ALiBi all set one of the two factors."""
-        return self.inside_tanh is self.before_bias is self.mask is self.sinks is self.dropout is None
 
 
 class Rows(NamedTuple):
@@ -60,13 +57,13 @@ class Site(NamedTuple):
     head: Any
     queries: Any
     keys: Any
-    seed: Any  # read once, so that two uses of a block's dropout mask compute it once
+    hashes: Any  # of the rows and of the columns, if there is dropout
 
 
 def rules_of(problem: Problem) -> Rules:
     bias, mask, slopes, softcap = problem.bias, problem.mask, problem.alibi_slopes, problem.softcap
     factor = problem.scale if softcap is None else softcap
-    deferred = bias is None and slopes is None and 1e-30 < factor < 1e30
+    deferred = bias is None and 1e-15 < factor < 1e15
     dropout = None
     if problem.dropout:
         threshold = min(int(problem.dropout * 2**32), 2**32 - 1) - 2**31
@@ -80,6 +77,7 @@ def rules_of(problem: Problem) -> Rules:
         None if mask is None else broadcast_view(mask),
         slopes,
         None if slopes is None else slopes.shape[1] * (slopes.shape[0] > 1),
+        find_horizons(problem),
         problem.sinks,
         dropout,
         None if problem.left is None else 1,
@@ -109,8 +107,8 @@ def score(
     else:
         queries = in_tensor(tile.q_start, rows.index, sizes.queries, True)[:, None]
         keys = in_tensor(tile.k_start + position, offsets, sizes.keys, EDGE)[None, :]
-    seed = () if rules.dropout is None else (tl.load(rules.dropout.seed), tl.load(rules.dropout.seed + 1))
-    site = Site(sizes, tile, head, queries, keys, seed)
+    hashes = () if rules.dropout is None else hash_lines(rules.dropout, rows, head, position, offsets, TILES)
+    site = Site(sizes, tile, head, queries, keys, hashes)
 
     scores = products
     damping = 1.0
@@ -123,7 +121,7 @@ def score(
         scores += (gather(rules.bias, site) if bias is None else bias).to(tl.float32)
     if rules.slopes is not None:
         slope = tl.load(rules.slopes + tl.minimum(tile.sequence, sizes.sequences - 1) * rules.slope_stride + head)
-        scores -= slope * distances(rows, position, offsets, TILES.by_keys)
+        scores -= slope / rules.unit * distances(rows, position, offsets, TILES.by_keys)
     if rules.mask is not None:
         scores = tl.where(gather(rules.mask, site), scores, -float("inf"))
     if EDGE:
@@ -156,7 +154,9 @@ def gather(matrix: View, site: Site) -> tl.tensor:
 def distances(rows: Rows, position: tl.tensor, offsets: tl.tensor, BY_KEYS: tl.constexpr) -> tl.tensor:
     """|p - j|. The large parts cancel as integers."""
     own = rows.index - position + (-rows.tile.shift if BY_KEYS else rows.tile.shift)
-    return tl.abs(own.to(tl.float32)[:, None] - offsets.to(tl.float32)[None, :])
+    # Only these two bits of a column differ between threads. The rest are constants, which need no register.
+    own = own[:, None] - (offsets & 6)[None, :]
+    return tl.abs(own.to(tl.float32) - (offsets & ~6).to(tl.float32)[None, :])
 
 
 @triton.jit
@@ -179,15 +179,25 @@ def scramble(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def survives(dropout: Dropout, site: Site) -> tl.tensor:
-    """The dropout mask: a hash of the query times a hash of the key, which costs one multiplication a score."""
-    stream = scramble(site.seed[0] + site.tile.batch * site.sizes.heads + site.head)
-    query_hash = scramble(stream + site.queries.to(tl.int32)) | 1
-    key_hash = scramble((stream ^ site.seed[1]) + site.keys.to(tl.int32)) | 1
-    return query_hash * key_hash >= dropout.threshold
+def hash_lines(
+    dropout: Dropout, rows: Rows, head: tl.tensor, position: tl.tensor, offsets: tl.tensor, TILES: tl.constexpr
+) -> tl.tuple:
+    """An odd hash for each row of a block and one for each column. Their product decides whether a score is dropped."""
+    tile = rows.tile
+    stream = scramble(tl.load(dropout.seed) + tile.batch * rows.sizes.heads + head)
+    first_query, first_key = stream + tile.q_start, (stream ^ tl.load(dropout.seed + 1)) + tile.k_start
+    first_row, first_column = (first_key, first_query) if TILES.by_keys else (first_query, first_key)
+    row_hashes = scramble(first_row + rows.index[:, None]) | 1
+    if TILES.shares_hashes:  # each thread of a warp hashes two columns in 64, and fetches those that it needs
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
+        own = scramble(first_column + position + 2 * lane + (offsets & ~62)) | 1
+        ASM: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return row_hashes, tl.inline_asm_elementwise(ASM, "=r,r,r", [own, offsets >> 1], tl.int32, False, 1)[None, :]
+    else:
+        return row_hashes, scramble(first_column + position + offsets[None, :]) | 1
 
 
 @triton.jit
 def drop(rules: Rules, site: Site, x: tl.tensor) -> tl.tensor:
     """Zero what dropout drops. The gain that makes up for it is applied once, to the result."""
-    return x if rules.dropout is None else tl.where(survives(rules.dropout, site), x, 0.0)
+    return x if rules.dropout is None else tl.where(site.hashes[0] * site.hashes[1] >= rules.dropout.threshold, x, 0.0)

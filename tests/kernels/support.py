@@ -28,7 +28,7 @@ TRITON = pytest.param("triton", marks=needs_triton)
 every_backend = pytest.mark.parametrize("backend", ["naive", "tiled", "sdpa", TRITON])
 own_backends = pytest.mark.parametrize("backend", ["naive", "tiled", TRITON])
 recomputing_backends = pytest.mark.parametrize("backend", ["tiled", TRITON])
-both_families = pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)  # on Hopper, fp32 is portable
+both_families = pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 
 
 def pick(cpu, gpu):
@@ -61,13 +61,14 @@ def packing(q_lengths, k_lengths=None, dtype=torch.int32):
     }
 
 
-def kernel_for(backend, dtype=BF16, *, fast_path=True):
-    """The kernel that must run. Awkward layouts and decoding are off Hopper's fast path."""
+def kernel_for(backend, dtype=BF16, *, fast_path=None):
+    """The kernel that must run. Awkward layouts, decoding and fp32 with few queries are off Hopper's fast path."""
     if backend != "triton":
         return backend
     if not ON_GPU:
         return "triton-interpreter"
-    return "triton-hopper" if ON_HOPPER and fast_path and dtype.itemsize == 2 else "triton-portable"
+    fast_path = dtype.itemsize == 2 if fast_path is None else fast_path
+    return "triton-hopper" if ON_HOPPER and fast_path else "triton-portable"
 
 
 def _embedded(x, shape, cut):

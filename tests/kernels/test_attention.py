@@ -37,7 +37,7 @@ from tests.kernels.support import (
 @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 64), (BF16, 128), (FP16, 64), (FP16, 128), (FP32, 64)], ids=str)
 def test_dense(backend, causal, dtype, dim):
     qkv = make_qkv(*pick((1, 2, 150), (4, 8, 777)), dim=dim, dtype=dtype)
-    check_attention(*qkv, causal=causal, backend=backend, kernel=kernel_for(backend, dtype))
+    check_attention(*qkv, causal=causal, backend=backend, kernel=kernel_for(backend, fast_path=True))
 
 
 @every_backend
@@ -52,6 +52,7 @@ def test_dense(backend, causal, dtype, dim):
         (BF16, 80, 80),
         (BF16, 96, 96),
         (BF16, 192, 128),
+        (BF16, 136, 160),
         (BF16, 256, 256),
         (FP32, 20, 72),
         (FP32, 128, 128),
@@ -60,8 +61,8 @@ def test_dense(backend, causal, dtype, dim):
     ids=str,
 )
 def test_dims(backend, dtype, dim, v_dim):
-    qkv = make_qkv(*pick((1, 1, 70), (2, 3, 333)), dim=dim, v_dim=v_dim, dtype=dtype)
-    kernel = kernel_for(backend, dtype, fast_path=dim % 8 == v_dim % 8 == 0)
+    qkv = make_qkv(*pick((1, 1, 70), (2, 3, 233)), dim=dim, v_dim=v_dim, dtype=dtype)
+    kernel = kernel_for(backend, fast_path=dtype != FP32 and dim % 8 == v_dim % 8 == 0)
     check_attention(*qkv, causal=True, backend=backend, kernel=kernel)
 
 
@@ -78,7 +79,7 @@ def test_lengths_around_a_tile(backend, queries, keys, align):
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_grouped_heads(backend, dtype, key_heads):
     qkv = make_qkv(2, 6, pick(40, 515), key_heads=key_heads, dtype=dtype)
-    check_attention(*qkv, causal=True, backend=backend, kernel=kernel_for(backend, dtype))
+    check_attention(*qkv, causal=True, backend=backend, kernel=kernel_for(backend, fast_path=True))
 
 
 @pytest.mark.gpu
@@ -214,7 +215,7 @@ def test_nan_sent_back_to_a_query_that_sees_no_key_has_no_effect(backend):
 def test_deterministic_gradients_repeat_bit_for_bit(backend, dtype):
     q, k, v = make_qkv(*pick((1, 2, 40), (2, 8, 1500)), key_heads=2, dtype=dtype)
     options = {"causal": True, "dout": torch.randn_like(q), "backend": backend}
-    first = check_attention(q, k, v, deterministic=True, kernel=kernel_for(backend, dtype), **options)
+    first = check_attention(q, k, v, deterministic=True, kernel=kernel_for(backend, fast_path=True), **options)
     for _ in range(pick(1, 5)):
         with poisoned_memory():
             _, *again = both_passes(attention, q, k, v, deterministic=True, **options)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flashgpt import attention
+from flashgpt.kernels import passes
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends.dropout import draw_seed
 from tests.kernels.accuracy import assert_accurate, check_attention
@@ -241,3 +242,14 @@ def test_a_cuda_graph_replays_with_new_values_and_lengths(backend, kind):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device_than_the_current():
     check_attention(*(x.to("cuda:1") for x in make_qkv(1, 2, 200)), causal=True, backend="triton")
+
+
+@recomputing_backends
+@pytest.mark.parametrize("length", pick([40], [300, 4100]))
+def test_gradients_can_go_into_one_buffer(backend, length):
+    inputs, dout = make_qkv(1, 2, length), randn(1, 2, length, 64, dtype=BF16)
+    problem = build_problem(*inputs, causal=True)
+    out, lse = passes.forward(backend, problem)
+    into = dout.new_full((1, length, 3, 2, 64), torch.nan).permute(2, 0, 3, 1, 4).unbind()
+    passes.backward(backend, problem, out, lse, dout, None, False, into)
+    assert_same((out, *into), both_passes(attention, *inputs, dout=dout, causal=True, backend=backend))

@@ -49,7 +49,7 @@ def test_each_option_with_a_causal_mask(backend, option):
 def test_option_pairs_in_triton(family, case):
     dtype = FP32 if family == "fp32" else (BF16, FP16)[case % 2]
     dim = 32 if family == "fp32" else (64, 128, 128, 64, 256, 32, 128)[case]
-    arguments = make_case([*COVERING, OPTIONS][case], dtype, dim)
+    arguments = make_case([*COVERING, OPTIONS][case], dtype, dim, queries=pick(135, 250) if family == "fp32" else None)
     check_attention(**arguments, backend="triton", kernel=kernel_for("triton", dtype))
 
 

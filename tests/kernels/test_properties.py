@@ -127,4 +127,5 @@ def test_any_options_in_the_interpreter(arguments):
 def test_any_shape_on_the_gpu(dtype, on, data):
     layouts = tuple(LAYOUTS)[:3]
     arguments = data.draw(cases(on.split(), dtype, shortest=17, longest=700, dims=(64, 64), layouts=layouts))
-    check_attention(**arguments, backend="triton", kernel=kernel_for("triton", dtype))
+    fast_path = dtype != FP32 or arguments["max_seqlen_q"] >= 256
+    check_attention(**arguments, backend="triton", kernel=kernel_for("triton", fast_path=fast_path))

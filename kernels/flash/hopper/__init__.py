@@ -10,29 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.flash.delta import compute_delta
 from flashgpt.kernels.flash.gradients import Statistics
 from flashgpt.kernels.flash.hopper.forward import forward_kernel
 from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
+from flashgpt.kernels.flash.hopper.parts import in_parts
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
 from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
 from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, full_bias, workload_of
-from flashgpt.kernels.flash.launch import launch
+from flashgpt.kernels.flash.launch import view
 from flashgpt.kernels.flash.platform import Platform
-from flashgpt.kernels.flash.portable.rowwise import compute_delta, scale_into
+from flashgpt.kernels.flash.recording import launch, scratch
+from flashgpt.kernels.flash.rowwise import scale_into
 from flashgpt.kernels.flash.schedule import schedule_tiles
-from flashgpt.kernels.flash.scores import rules_of
+from flashgpt.kernels.flash.scores import Rules, rules_of
 from flashgpt.kernels.problem import Problem
+from flashgpt.kernels.runtime import dot_precision
 
 
-def can_address(*tensors: Tensor) -> bool:
-    return all(map(is_addressable, tensors))
+def can_run(problem: Problem, *results: Tensor) -> bool:
+    q, k, v = problem[:3]
+    if q.dtype == torch.float32:  # it is split into new tensors, which pays only if the keys serve many queries
+        is_exact = dot_precision(q.dtype, on_nvidia=True) != "tf32"
+        return is_exact and max(q.shape[3], v.shape[3]) <= 128 and problem.max_queries >= 256
+    return all(map(is_addressable, (q, k, v, *results)))
 
 
 def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_tail: bool) -> None:
     work = workload_of(problem)
-    tiles = forward_tiles(work)
-    maps = [*input_maps(problem, work.dim, tiles), tensor_map(out, 64, work.dim)]
-    run(forward_kernel, problem, platform, work.dim, tiles, Statistics(lse), maps, fill_tail=fill_tail)
+    tiles, inputs = forward_tiles(work), [in_parts(x, work.dim) for x in problem[:3]]
+    maps = [*input_maps(problem, inputs, work.dim, tiles), result_map(out, work.dim)]
+    run(forward_kernel, problem, platform, rules_of(problem), tiles, Statistics(lse), maps, fill_tail=fill_tail)
 
 
 def differentiate(
@@ -45,64 +53,59 @@ def differentiate(
 ) -> None:
     """Fill in delta and the gradients of `q`, `k` and `v`."""
     dq, dk, dv = gradients
-    if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
-        dout = dout.clone(memory_format=torch.contiguous_format)
-    work = workload_of(problem)
+    work, rules = workload_of(problem), rules_of(problem)
     passes = backward_tiles(work)
-    dq_sum = torch.empty_like(dq, dtype=torch.float32) if passes[0].adds_dq else None
+    dq_sum = scratch(torch.empty_like(dq, dtype=torch.float32)) if passes[0].adds_dq else None
     if passes[-1].folds:
         shape = (*dq.shape[:3], 8)
         # With a sum in fp32, nothing reads or writes dq itself until the end.
-        is_free = dq_sum is not None and dq.untyped_storage().nbytes() == dq.nbytes
-        room = dq.as_strided((math.prod(shape),), (1,)).view(shape) if is_free else dq.new_empty(shape)
-        parts = room.view(torch.bfloat16)
-        statistics = Statistics(*statistics[:3], parts, problem.scale)
+        is_free = dq_sum is not None and dq.stride() == dq_sum.stride()  # so dq has no gaps
+        room = dq.as_strided((math.prod(shape),), (1,)).view(shape) if is_free else scratch(dq.new_empty(shape))
+        statistics = Statistics(*statistics[:3], room.view(torch.bfloat16), problem.scale)
     if not passes[0].finds_delta:
         compute_delta(out, dout, statistics, zeroed=dq_sum)
+    *inputs, dout = (in_parts(x, work.dim) for x in (*problem[:3], dout))
+    if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
+        dout, strided = scratch(dout.new_empty(dout.shape)), dout
+        scale_into(dout, strided, 1.0)
     for tiles in passes:
-        maps = [*input_maps(problem, work.dim, tiles), tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim)]
+        maps = input_maps(problem, inputs, work.dim, tiles)
+        maps.append(tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim))
         if tiles.by_keys:
             kernel, splits = key_gradient_kernel, dk.shape[1] // problem.k.shape[1]
-            maps.append(tensor_map(parts, tiles.step, 16) if tiles.folds else None)
-            maps += tensor_map(dk, 64, work.dim), tensor_map(dv, 64, work.dim)
+            maps.append(tensor_map(statistics.folded, tiles.step, 16) if tiles.folds else None)
+            maps += result_map(dk, work.dim), result_map(dv, work.dim)
             maps.append(None if dq_sum is None else tensor_map(dq_sum, 64, 64))
         else:
             kernel, splits = query_gradient_kernel, 1
-            maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, tensor_map(dq, 64, work.dim)
-        run(kernel, problem, platform, work.dim, tiles, statistics, maps, splits=splits)
+            maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, result_map(dq, work.dim)
+        run(kernel, problem, platform, rules, tiles, statistics, maps, splits=splits)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
 
 
-def input_maps(problem: Problem, dim: int, tiles: HopperTiles) -> list[Any]:
+def input_maps(problem: Problem, inputs: Sequence[Tensor], dim: int, tiles: HopperTiles) -> list[Any]:
     """Of `q`, `k`, `v` and the bias."""
     queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
-    bias = None
-    if tiles.streams_bias:
-        block = (tiles.step, tiles.rows) if tiles.by_keys else (tiles.rows, tiles.step)
-        bias = tensor_map(full_bias(problem), *block)
-    return [
-        tensor_map(problem.q, queries, dim),
-        tensor_map(problem.k, keys, dim),
-        tensor_map(problem.v, keys, dim),
-        bias,
-    ]
+    block = (tiles.step, tiles.rows) if tiles.by_keys else (tiles.rows, tiles.step)
+    maps = [tensor_map(x, rows, dim) for x, rows in zip(inputs, (queries, keys, keys), strict=True)]
+    return [*maps, tensor_map(full_bias(problem), *block) if tiles.streams_bias else None]
+
+
+def result_map(x: Tensor, dim: int) -> Any:
+    return view(x) if x.dtype == torch.float32 else tensor_map(x, 64, dim)
 
 
 def run(
     kernel: Any,
     problem: Problem,
     platform: Platform,
-    dim: int,
+    rules: Rules,
     tiles: HopperTiles,
     statistics: Statistics,
     maps: Sequence[Any],
     **scheduling: Any,
 ) -> None:
-    schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, queued=True, **scheduling)
-    rules, q, variant = rules_of(problem), problem.q, None
-    if rules.is_plain and statistics.dlse is None:  # then no tensor of the caller's is read through a pointer
-        variant = (kernel.fn, tiles, dim, q.dtype, q.device, schedule.spans is None, problem.packed, rules.has_left)
-    arguments = (schedule, rules, statistics, *maps, tiles)
-    programs = min(count, platform.processors * tiles.programs)
-    launch(kernel, programs, *arguments, variant=variant, maxnreg=tiles.launch_registers)
+    programs = platform.processors * tiles.programs
+    schedule, count = schedule_tiles(problem, tiles.rows, by_keys=tiles.by_keys, programs=programs, **scheduling)
+    launch(kernel, min(count, programs), schedule, rules, statistics, *maps, tiles, maxnreg=tiles.launch_registers)

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from flashgpt.kernels.flash.hopper.intrinsics import barrier_arrive, barrier_wait, tma_load
+from flashgpt.kernels.flash.hopper.intrinsics import barrier_arrive, barrier_wait, count_to, tma_load
 from flashgpt.kernels.flash.hopper.tensor_maps import Place, allocate_blocks, coordinates
 
 
@@ -29,20 +29,27 @@ def make_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def make_channel(sources: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    buffers = [allocate_blocks(source, SLOTS) for source in sources]
+def make_channel(sources: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr, PARTS: gl.constexpr) -> Channel:
+    buffers = [allocate_blocks(source, SLOTS * PARTS) for source in sources]
     return Channel(sources, buffers, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def make_stream(sources: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr, BARRIERS: gl.constexpr) -> Channel:
+def make_stream(sources: gl.tuple, BARRIERS: gl.constexpr, TILES: gl.constexpr) -> Channel:
     """A channel for the inner loop, emptied through hardware barriers.
 
     Each warp arrives at those on its own, whereas Gluon's `mbarrier.arrive` stops the whole warpgroup twice.
     """
-    gl.static_assert(SLOTS <= 4)
-    buffers = [allocate_blocks(source, SLOTS) for source in sources]
-    return Channel(sources, buffers, make_barriers(SLOTS, 1), (BARRIERS, 128 * READERS + 32))
+    gl.static_assert(TILES.stages <= 4)
+    buffers = [allocate_blocks(source, TILES.stages * TILES.parts) for source in sources]
+    return Channel(sources, buffers, make_barriers(TILES.stages, 1), (BARRIERS, 128 * TILES.groups + 32))
+
+
+@gluon.jit
+def operands_in(channel: Channel, slot: gl.tensor) -> gl.tuple:
+    """For each source, the blocks that hold its parts."""
+    PARTS: gl.constexpr = channel.buffers[0].shape[0] // channel.full.shape[0]
+    return [[buffer.index(slot * PARTS + part) for part in count_to(PARTS)] for buffer in channel.buffers]
 
 
 @gluon.jit
@@ -75,10 +82,13 @@ def total_bytes(*block_types: Any) -> int:
 @gluon.jit
 def fill(channel: Channel, slot: gl.tensor, place: Place) -> None:
     """Start the copies into a reserved slot. It counts as full when they have landed."""
-    full = channel.full.index(slot)
-    mbarrier.expect(full, total_bytes(*[source.block_type for source in channel.sources]))
+    full, operands = channel.full.index(slot), operands_in(channel, slot)
+    PARTS: gl.constexpr = len(operands[0])
+    mbarrier.expect(full, PARTS * total_bytes(*[source.block_type for source in channel.sources]))
     for i in gl.static_range(len(channel.sources)):
-        tma_load(channel.sources[i], coordinates(channel.sources[i], place), full, channel.buffers[i].index(slot))
+        for part in gl.static_range(PARTS):
+            corner = Place(place.batch, place.head * PARTS + part, place.end, place.row, place.column)
+            tma_load(channel.sources[i], coordinates(channel.sources[i], corner), full, operands[i][part])
 
 
 @gluon.jit

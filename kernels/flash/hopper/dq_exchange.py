@@ -25,8 +25,9 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
     tma_add,
 )
 from flashgpt.kernels.flash.hopper.loader import Context
+from flashgpt.kernels.flash.hopper.products import zeros
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, block_layout, coordinates, place_of
-from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows, zeros
+from flashgpt.kernels.flash.hopper.warpgroup import Outlet, Task, await_stores, own_rows
 
 
 class Exchange(NamedTuple):
@@ -78,7 +79,7 @@ def start_dq(
     dq = zeros(64)
     for half in gl.static_range(2):
         ds = exchange.ds.index(half_of(count, half))
-        k = own_rows(context, task, count, half, TILES)[0]
+        k = own_rows(context, task, count, half, TILES)[0][0]
         if k.shape[1] > 64:
             k = k.slice(64 * GROUP, 64, dim=1)
         else:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from flashgpt.kernels.flash.gradients import Statistics
-from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release, slot_of
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, operands_in, receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     SPARE_BARRIERS,
     STREAM_BARRIERS,
@@ -21,29 +21,34 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
     barrier_arrive,
     barrier_wait,
     compute_now,
-    round_pairs,
 )
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import REDO, STOP, make_mailbox, next_order, report
+from flashgpt.kernels.flash.hopper.products import (
+    as_operand,
+    finish_sum,
+    product_layout,
+    round_like,
+    start_product,
+    start_sum,
+    zeros,
+)
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
 from flashgpt.kernels.flash.hopper.warpgroup import (
     Outlet,
     Task,
-    as_operand,
     begin_task,
     end_task,
     free_operands,
     make_bias_channel,
     make_outlet,
     own_rows,
-    product_layout,
     rows_of,
     score_step,
     split_roles,
-    start_product,
     write_result,
-    zeros,
 )
+from flashgpt.kernels.flash.launch import await_earlier_kernels
 from flashgpt.kernels.flash.schedule import Schedule, row_index
 from flashgpt.kernels.flash.scores import Rules, drop
 from flashgpt.kernels.flash.softmax import finish_rows, softmax_step, weigh
@@ -71,11 +76,12 @@ def forward_kernel(
     out: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
-    own = make_channel((q,), TILES.own_slots * TILES.groups, 1)
-    keys = make_stream((k,), TILES.stages, TILES.groups, STREAM_BARRIERS)
-    values = make_stream((v,), TILES.stages, TILES.groups, SPARE_BARRIERS)
+    own = make_channel((q,), TILES.own_slots * TILES.groups, 1, TILES.parts)
+    keys = make_stream((k,), STREAM_BARRIERS, TILES)
+    values = make_stream((v,), SPARE_BARRIERS, TILES)
     mailbox, biases = make_mailbox(TILES.groups), make_bias_channel(bias, TILES)
     context = Context(schedule, rules, mailbox, own, (keys, values), biases, statistics, ())
+    await_earlier_kernels()
     split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
 
 
@@ -120,13 +126,13 @@ def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
 def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
     keys, values = context.streams
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
-    products = start_product(q, keys.buffers[0].index(receive(keys, streamed)))
-    products = warpgroup_mma_wait(0, deps=[products])
+    (k,) = operands_in(keys, receive(keys, streamed))
+    products = warpgroup_mma_wait(0, deps=[start_product(q, k, TILES)])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, 0, streamed, products, GROUP, TILES, True)
     row_max = gl.full([64], -float("inf"), gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
     weights, row_max, _rescale = softmax_step(context.rules, scores, row_max, False)
-    rounded = round_pairs(drop(context.rules, site, weights), q.dtype)
+    rounded = round_like(drop(context.rules, site, weights), k)
     return State(rounded, zeros(values.buffers[0].shape[2]), row_max, sum_in_threads(weights), streamed + 1)
 
 
@@ -145,16 +151,16 @@ def next_step(
     keys, values = context.streams
     rounded, accumulator, row_max, thread_sums, streamed = state
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
-    k = keys.buffers[0].index(receive(keys, streamed))
-    v = values.buffers[0].index(slot_of(values, streamed - 1))
+    (k,) = operands_in(keys, receive(keys, streamed))
+    (v,) = operands_in(values, slot_of(values, streamed - 1))
     previous = as_operand(rounded, v)
     await_turn(GROUP, TILES)
-    products = start_product(q, k)
+    products = start_product(q, k, TILES)
     receive(values, streamed - 1)
-    accumulator = warpgroup_mma(previous, v, accumulator, is_async=True)
+    started = start_sum(accumulator, previous, v)
     pass_turn(GROUP, TILES)
 
-    products = warpgroup_mma_wait(1, deps=[products])
+    products = warpgroup_mma_wait(TILES.sum_pieces, deps=[products])
     release(keys, streamed)
     scores, _, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EXACT)
     if RESCALES:
@@ -166,11 +172,11 @@ def next_step(
     weights = drop(rules, site, weights)
     compute_now(thread_sums, streamed)
 
-    accumulator, previous = warpgroup_mma_wait(0, deps=[accumulator, previous])
+    accumulator = finish_sum(started, 0)
     release(values, streamed - 1)
     if RESCALES:
         accumulator = scale_rows(accumulator, rescale)
-    return State(round_pairs(weights, v.dtype), accumulator, row_max, thread_sums, streamed + 1)
+    return State(round_like(weights, v), accumulator, row_max, thread_sums, streamed + 1)
 
 
 @gluon.jit
@@ -179,15 +185,14 @@ def finish(
 ) -> gl.tensor:
     """Write the output and the log-sum-exp. Returns which rows left the range of fp32 on the way."""
     values, tile, rows = context.streams[1], task.tile, rows_of(task, TILES)
-    v = values.buffers[0].index(receive(values, state.streamed - 1))
-    weights = as_operand(state.weights, v)
-    accumulator = warpgroup_mma(weights, v, state.accumulator, is_async=True)
+    (v,) = operands_in(values, receive(values, state.streamed - 1))
+    started = start_sum(state.accumulator, as_operand(state.weights, v), v)
     free_operands(context, task, TILES)
     row_sum = gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
     factor, lse = finish_rows(context.rules, task.sizes, tile, tile.head, state.row_max, row_sum)
     gl.store(context.statistics.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
 
-    accumulator, weights = warpgroup_mma_wait(0, deps=[accumulator, weights])
+    accumulator = finish_sum(started, 0)
     release(values, state.streamed - 1)
     out = scale_rows(accumulator, factor)
     size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from flashgpt.kernels.flash.gradients import Statistics, finish_key_gradients, logit_gradients, probabilities
-from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, operands_in, receive, release
 from flashgpt.kernels.flash.hopper.dq_exchange import (
     Exchange,
     flush_dq,
@@ -24,28 +24,34 @@ from flashgpt.kernels.flash.hopper.dq_exchange import (
     start_dq,
     write_ds,
 )
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, count_to, round_pairs
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, count_to
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import PLAIN, STOP, make_mailbox, next_order
+from flashgpt.kernels.flash.hopper.products import (
+    as_operand,
+    finish_sum,
+    operand_layout,
+    product_layout,
+    round_like,
+    start_product,
+    start_sum,
+    zeros,
+)
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
 from flashgpt.kernels.flash.hopper.warpgroup import (
     Outlet,
     Task,
-    as_operand,
     begin_task,
     end_task,
     free_operands,
     make_bias_channel,
     make_outlet,
-    operand_layout,
     own_rows,
-    product_layout,
     score_step,
     split_roles,
-    start_product,
     write_result,
-    zeros,
 )
+from flashgpt.kernels.flash.launch import await_earlier_kernels
 from flashgpt.kernels.flash.schedule import Schedule
 from flashgpt.kernels.flash.scores import Rules, drop
 
@@ -72,16 +78,15 @@ def key_gradient_kernel(
     v: TensorMap,
     bias: TensorMap,
     dout: TensorMap,
-    parts: TensorMap,
+    folded: TensorMap,
     dk: TensorMap,
     dv: TensorMap,
     dq_sum: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
-    own = make_channel(
-        (k, v) if TILES.gives_dk else (k,), TILES.own_slots * TILES.groups, TILES.groups if TILES.adds_dq else 1
-    )
-    stream = make_stream((q, dout, parts) if TILES.folds else (q, dout), TILES.stages, TILES.groups, STREAM_BARRIERS)
+    READERS: gl.constexpr = TILES.groups if TILES.adds_dq else 1
+    own = make_channel((k, v) if TILES.gives_dk else (k,), TILES.own_slots * TILES.groups, READERS, TILES.parts)
+    stream = make_stream((q, dout, folded) if TILES.folds else (q, dout), STREAM_BARRIERS, TILES)
     slots = [
         gl.allocate_shared_memory(gl.float32, [TILES.stages, TILES.step], PLAIN)
         for _ in count_to(0 if TILES.folds else 2)
@@ -95,6 +100,7 @@ def key_gradient_kernel(
     else:
         exchange, outlet = (), make_outlet(dk, TILES)
     outlets = Outlets(outlet, Outlet(dv, outlet.staging), exchange)
+    await_earlier_kernels()
     split_roles(differentiate_tiles, load_tiles, context, outlets, TILES)
 
 
@@ -149,15 +155,15 @@ def walk_head(
 
 
 @gluon.jit
-def add_parts(products: gl.tensor, parts: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.tensor:
-    """Add to every row the four parts from column FIRST of each query, as a product with ones and zeros.
+def add_folded(products: gl.tensor, folded: gl.shared_memory_descriptor, FIRST: gl.constexpr) -> gl.tensor:
+    """Add to every row the four numbers from column FIRST of each query, as a product with ones and zeros.
 
     Reading the numbers into each thread would take four times the bandwidth of shared memory, which is the bottleneck.
     """
-    LAYOUT: gl.constexpr = operand_layout(parts.shape[0])
+    LAYOUT: gl.constexpr = operand_layout(folded.shape[0])
     column = gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :] + gl.zeros([64, 16], gl.int32, LAYOUT)
-    ones = gl.where(column // 4 == FIRST // 4, 1.0, 0.0).to(parts.dtype)
-    return warpgroup_mma(ones, parts.permute((1, 0)), products, is_async=True)
+    ones = gl.where(column // 4 == FIRST // 4, 1.0, 0.0).to(folded.dtype)
+    return warpgroup_mma(ones, folded.permute((1, 0)), products, is_async=True)
 
 
 @gluon.jit
@@ -186,36 +192,36 @@ def take_step(
     dk, dv, streamed = state
     own = own_rows(context, task, streamed, GROUP, TILES)
     slot = receive(stream, streamed)
-    q, dout = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
-    products = start_product(own[0], q)
+    q, dout = operands_in(stream, slot)[:2]
+    products = start_product(own[0], q, TILES)
     if TILES.folds:
-        products = add_parts(products, stream.buffers[2].index(slot), 0)
+        products = add_folded(products, stream.buffers[2].index(slot), 0)
     if TILES.gives_dk:
-        dp = start_product(own[1], dout)
+        dp = start_product(own[1], dout, TILES)
         if TILES.folds:
-            dp = add_parts(dp, stream.buffers[2].index(slot), 4)
+            dp = add_folded(dp, stream.buffers[2].index(slot), 4)
     if TILES.adds_dq and not FIRST:
         send_dq(task, exchange, head, step - 2, GROUP, TILES)
 
-    products = warpgroup_mma_wait((1 + TILES.folds) * TILES.gives_dk, deps=[products])
+    products = warpgroup_mma_wait((TILES.pieces + TILES.folds) * TILES.gives_dk, deps=[products])
     scores, damping, site = score_step(context, task, head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(rules, scores, read_statistic(context, 0, slot, TILES))
     if TILES.gives_dk:
         delta = read_statistic(context, 1, slot, TILES)
         dp = warpgroup_mma_wait(0, deps=[dp])
         ds = logit_gradients(rules, site, p, dp, delta) * damping
-        ds = as_operand(round_pairs(ds, q.dtype), q)
+        ds = as_operand(round_like(ds, q), q)
     if TILES.gives_dv:
-        kept = as_operand(round_pairs(drop(rules, site, p), q.dtype), dout)
+        kept = as_operand(round_like(drop(rules, site, p), dout), dout)
 
     if TILES.adds_dq and not FIRST:
         dq = start_dq(context, task, exchange, streamed - 1, GROUP, TILES)
     if TILES.gives_dv:
-        dv = warpgroup_mma(kept, dout, dv, is_async=True)
+        started_dv = start_sum(dv, kept, dout)
     if TILES.adds_dq:
-        write_ds(exchange, ds, streamed, GROUP)
+        write_ds(exchange, ds[0], streamed, GROUP)
     if TILES.gives_dk:
-        dk = warpgroup_mma(ds, q, dk, is_async=True)
+        started_dk = start_sum(dk, ds, q)
     if TILES.adds_dq:
         fence_async_shared()
         if not FIRST:
@@ -224,8 +230,8 @@ def take_step(
         if not FIRST:
             stage_dq(exchange, dq, GROUP)
     if TILES.gives_dv:
-        dv, kept = warpgroup_mma_wait(1 if TILES.gives_dk else 0, deps=[dv, kept])
+        dv = finish_sum(started_dv, TILES.sum_pieces * TILES.gives_dk)
     if TILES.gives_dk:
-        dk, ds = warpgroup_mma_wait(0, deps=[dk, ds])
+        dk = finish_sum(started_dk, 0)
     release(stream, streamed)
     return State(dk, dv, streamed + 1)

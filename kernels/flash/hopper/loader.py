@@ -76,7 +76,7 @@ def load_tile(
     OWN_FIRST: gl.constexpr = TILES.own_slots > 1 or TILES.in_registers
     if OWN_FIRST:
         load_own_rows(context.own, sizes, tile, count, TILES.groups, TILES.by_keys)
-    walk = walk_of(band_of(sizes, tile, TILES.by_keys), tile.first, TILES.rows, TILES.step)
+    walk = walk_of(band_of(sizes, tile, context.rules.horizons, TILES.by_keys), tile.first, TILES.rows, TILES.step)
     for member in range(sizes.group if TILES.by_keys else 1):
         head = tile.head * sizes.group + member if TILES.by_keys else tile.head // sizes.group
         for step in range(walk.steps):

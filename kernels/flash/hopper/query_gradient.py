@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from flashgpt.kernels.flash.gradients import (
     Statistics,
@@ -14,29 +14,35 @@ from flashgpt.kernels.flash.gradients import (
     probabilities,
     store_delta,
 )
-from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, receive, release
-from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now, round_pairs
+from flashgpt.kernels.flash.hopper.channel import make_channel, make_stream, operands_in, receive, release
+from flashgpt.kernels.flash.hopper.intrinsics import STREAM_BARRIERS, compute_now
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import STOP, make_mailbox, next_order, read_tile
+from flashgpt.kernels.flash.hopper.products import (
+    as_operand,
+    finish_sum,
+    operand_layout,
+    product_layout,
+    round_like,
+    start_product,
+    start_sum,
+    zeros,
+)
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap
 from flashgpt.kernels.flash.hopper.warpgroup import (
     Outlet,
     Task,
-    as_operand,
     begin_task,
     end_task,
     free_operands,
     make_bias_channel,
     make_outlet,
-    operand_layout,
     own_rows,
-    product_layout,
     score_step,
     split_roles,
-    start_product,
     write_result,
-    zeros,
 )
+from flashgpt.kernels.flash.launch import await_earlier_kernels
 from flashgpt.kernels.flash.schedule import Schedule, row_index, sizes_of
 from flashgpt.kernels.flash.scores import Rules
 
@@ -56,11 +62,14 @@ def query_gradient_kernel(
     TILES: gl.constexpr,
 ) -> None:
     """Given `out`, it also computes delta, for itself and for the kernel that follows."""
-    own = make_channel((q, dout, out) if TILES.finds_delta else (q, dout), TILES.own_slots * TILES.groups, 1)
-    stream = make_stream((k, v), TILES.stages, TILES.groups, STREAM_BARRIERS)
+    own = make_channel(
+        (q, dout, out) if TILES.finds_delta else (q, dout), TILES.own_slots * TILES.groups, 1, TILES.parts
+    )
+    stream = make_stream((k, v), STREAM_BARRIERS, TILES)
     context = Context(
         schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_bias_channel(bias, TILES), statistics, ()
     )
+    await_earlier_kernels()
     split_roles(differentiate_tiles, load_tiles, context, make_outlet(dq, TILES), TILES)
 
 
@@ -70,7 +79,7 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
     while next_order(context.mailbox, count) != STOP:
         task, statistics = begin_with_statistics(context, count, GROUP, TILES)
         walk = task.walk
-        dq = zeros(outlet.target.block_type.shape[4])
+        dq = zeros(context.own.buffers[0].shape[2])
         for step in range(walk.edges):
             dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, True)
         for step in range(walk.edges, walk.steps):
@@ -98,7 +107,8 @@ def begin_with_statistics(context: Context, count: gl.tensor, GROUP: gl.constexp
     lse = load_lse(context.statistics, index, inside)  # before the wait for the own rows, which hides its latency
     task = begin_task(context, count, GROUP, TILES)
     if TILES.finds_delta:
-        _q, dout, out = own_rows(context, task, count, GROUP, TILES)
+        own = own_rows(context, task, count, GROUP, TILES)
+        dout, out = own[1][0], own[2][0]
         if not TILES.in_registers:
             dout, out = dout.load(operand_layout(TILES.step)), out.load(operand_layout(TILES.step))
         total = gl.convert_layout(delta_of(out, dout), rows.type.layout)
@@ -123,17 +133,16 @@ def take_step(
     stream = context.streams[0]
     offset, delta = statistics
     own = own_rows(context, task, streamed, GROUP, TILES)
-    slot = receive(stream, streamed)
-    k, v = stream.buffers[0].index(slot), stream.buffers[1].index(slot)
-    products = start_product(own[0], k)
-    dp = start_product(own[1], v)
+    k, v = operands_in(stream, receive(stream, streamed))
+    products = start_product(own[0], k, TILES)
+    dp = start_product(own[1], v, TILES)
 
-    products = warpgroup_mma_wait(1, deps=[products])
+    products = warpgroup_mma_wait(TILES.pieces, deps=[products])
     scores, damping, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(context.rules, scores, offset[:, None]) * damping
     compute_now(p, streamed)
     dp = warpgroup_mma_wait(0, deps=[dp])
-    ds = as_operand(round_pairs(logit_gradients(context.rules, site, p, dp, delta[:, None]), k.dtype), k)
-    dq, ds = warpgroup_mma_wait(0, deps=[warpgroup_mma(ds, k, dq, is_async=True), ds])
+    ds = as_operand(round_like(logit_gradients(context.rules, site, p, dp, delta[:, None]), k), k)
+    dq = finish_sum(start_sum(dq, ds, k), 0)
     release(stream, streamed)
     return dq

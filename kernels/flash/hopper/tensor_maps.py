@@ -10,7 +10,6 @@ axes (wrap, head, end, row, column), and row r of a sequence with n rows from to
 Moving the base back would save an axis, but loads fault if the base is not valid memory.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +20,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from flashgpt.kernels.flash.launch import Pointer
+from flashgpt.kernels.flash.binary import Pointer
 from flashgpt.kernels.flash.schedule import Tile
 
 TensorMap: TypeAlias = tma.tensor_descriptor  # inside a kernel
@@ -44,7 +43,6 @@ def is_addressable(x: Tensor) -> bool:
     return x.itemsize == 2 and x.data_ptr() % 16 == 0 and axes_of(x.shape, x.stride()) is not None
 
 
-@functools.lru_cache(maxsize=1024)
 def axes_of(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], list[int]] | None:
     """The sizes and strides of the map, if there is one."""
     batch, _, length, dim = shape
@@ -63,17 +61,10 @@ def axes_of(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], lis
 
 
 def tensor_map(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    return describe(x.data_ptr(), x.dtype, x.shape, x.stride(), rows, columns)
-
-
-@functools.lru_cache(maxsize=4096)  # PyTorch's allocator hands out the same addresses step after step
-def describe(
-    address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], rows: int, columns: int
-) -> TensorDescriptor:
-    axes = axes_of(shape, strides)
+    axes = axes_of(x.shape, x.stride())
     assert axes is not None
-    layout = block_layout(columns, 8 * dtype.itemsize, 5)
-    return TensorDescriptor(Pointer(address, dtype), *axes, [1, 1, 1, rows, columns], layout)
+    layout = block_layout(columns, 8 * x.itemsize, 5)
+    return TensorDescriptor(Pointer(x.data_ptr(), x.dtype), *axes, [1, 1, 1, rows, columns], layout)
 
 
 @gluon.constexpr_function

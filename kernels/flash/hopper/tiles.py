@@ -17,14 +17,21 @@ class Workload(NamedTuple):
     """All that the choice of tiles depends on."""
 
     dim: int  # padded
+    in_parts: bool  # fp32
+    tail: int  # if the second half of that is mostly padding, how much of it holds data
     reach: int  # the keys that an average query sees, rounded down to a power of two
     deterministic: bool
     streams_bias: bool  # TMA can fetch it
     reads_matrix: bool  # each thread has to fetch its part of a bias or a mask
     drops: bool
-    is_lean: bool  # no option claims registers in the inner loop
+    is_lean: bool  # no bias, mask or dropout claims registers in the inner loop
     folds: bool  # the backward pass can subtract the log-sum-exp and delta before the scores are formed
     keeps_max: bool  # the largest score at the band's edges is likely to serve for the whole row
+
+    @property
+    def prefers_small_programs(self) -> bool:
+        """One warpgroup each. That keeps the band's edges narrow, and hides more of the work outside the products."""
+        return self.dim < 128 and (self.reach <= 512 or self.drops) and not (self.reads_matrix or self.streams_bias)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class HopperTiles:
     staged: bool = True  # results have shared memory of their own to leave through
     programs: int = 1  # on each processor
     streams_bias: bool = False
+    parts: int = 1  # of each operand
+    tail: int = 0  # as in `Workload`: products over the dim leave out the rest
     # The forward pass
     keeps_max: bool = False  # inner steps keep the maximum that the edges found
     checked: bool = False  # inner steps cut corners, so a tile may have to be done again
@@ -49,11 +58,25 @@ class HopperTiles:
     adds_dq: bool = False
     folds: bool = False  # the tensor cores subtract the log-sum-exp and delta
 
-    rough_tanh: ClassVar[bool] = True
+    shares_hashes: ClassVar[bool] = True
 
     @property
     def rows(self) -> int:
         return 64 * self.groups
+
+    @property
+    def rough_tanh(self) -> bool:
+        return self.parts == 1
+
+    @property
+    def sum_pieces(self) -> int:
+        """The products of parts that make one product."""
+        return self.parts * (self.parts + 1) // 2
+
+    @property
+    def pieces(self) -> int:
+        """The same for a product over the dim."""
+        return self.sum_pieces * (2 if self.tail else 1)
 
     @property
     def loader_registers(self) -> int:
@@ -66,7 +89,7 @@ class HopperTiles:
 
     @property
     def launch_registers(self) -> int:
-        return 512 // self.programs // (self.groups + 1) // 8 * 8
+        return min(512 // self.programs // (self.groups + 1) // 8 * 8, 136 if self.groups == 1 else 168)
 
 
 def full_bias(problem: Problem) -> Tensor:
@@ -85,19 +108,23 @@ def workload_of(problem: Problem) -> Workload:
         reach //= 2
     # TMA wants every block to start on a 16-byte boundary, which a window's or a sequence's own start would upset.
     from_zero = left is None and not problem.packed and problem.kv_starts is None
-    dim = padded(max(problem.q.shape[3], problem.v.shape[3]), 32)
-    streams_bias = bias is not None and dim < 256 and from_zero and is_addressable(full_bias(problem))
+    dim = padded(widest := max(problem.q.shape[3], problem.v.shape[3]), 32)
+    tail = padded(widest - dim // 2) if dim >= 128 and widest <= dim * 3 // 4 else 0
+    in_parts = problem.q.dtype == torch.float32
+    streams_bias = bias is not None and dim < 256 and not in_parts and from_zero and is_addressable(full_bias(problem))
     reads_matrix = (bias is not None and not streams_bias) or problem.mask is not None
     folds = bias is problem.softcap is None and not problem.dropout and 1e-30 < abs(problem.scale) < 1e30
     peaks_at_edge = bias is problem.mask is None and (problem.alibi_slopes is None or right == 0)
     return Workload(
         dim,
+        in_parts,
+        tail,
         padded(reach + 1, 2) // 2,
         problem.deterministic,
         streams_bias,
         reads_matrix,
         problem.dropout > 0,
-        folds and not reads_matrix and problem.alibi_slopes is None,
+        bias is problem.mask is None and not problem.dropout,
         folds,
         problem.q.dtype == torch.bfloat16 and peaks_at_edge,
     )
@@ -105,38 +132,56 @@ def workload_of(problem: Problem) -> Workload:
 
 @functools.cache
 def forward_tiles(work: Workload) -> HopperTiles:
+    if work.in_parts:  # three blocks for each operand fill shared memory, and the softmax is the least of the work
+        return trimmed(HopperTiles(step=32 if work.dim == 128 else 64, stages=2, parts=3), work)
     if work.dim == 256:
         tiles = HopperTiles(step=64, stages=2, staged=False)
     elif work.dim == 128 and work.reach <= (1024 if work.is_lean and work.keeps_max else 64):  # narrower edges
         tiles = HopperTiles(step=64, stages=2 if work.streams_bias else 4, in_registers=work.is_lean)
     elif work.dim == 128:
         tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean and work.keeps_max)
-    # At smaller dims the softmax takes longer than the products, and a third warpgroup hides more of it. Where the
-    # band's edges are much of the work, each warpgroup is a program of its own, which keeps the edges narrow.
-    elif (work.reach <= 512 or work.drops) and not (work.reads_matrix or work.streams_bias):
+    elif work.prefers_small_programs:
         tiles = HopperTiles(step=64, stages=3, groups=1, programs=3, own_slots=2)
-    elif work.reach >= 4096 and work.is_lean:
+    elif work.reach >= 4096 and work.is_lean:  # the softmax takes longer than the products; more warpgroups hide it
         tiles = HopperTiles(step=128, stages=4, groups=3, own_slots=2)
     else:
         tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, own_slots=2, in_registers=work.is_lean)
     if work.reads_matrix or (work.streams_bias and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
     checked = not (work.reads_matrix or work.streams_bias)
-    return replace(tiles, streams_bias=work.streams_bias, keeps_max=work.keeps_max, checked=checked)
+    return trimmed(replace(tiles, streams_bias=work.streams_bias, keeps_max=work.keeps_max, checked=checked), work)
+
+
+def trimmed(tiles: HopperTiles, work: Workload) -> HopperTiles:
+    """Only an operand in shared memory can be cut in two."""
+    return replace(tiles, tail=work.tail, in_registers=False) if work.tail else tiles
 
 
 @functools.cache
 def backward_tiles(work: Workload) -> tuple[HopperTiles, ...]:
     """One entry for each kernel that is to run."""
+    return tuple(trimmed(tiles, work) for tiles in backward_kernels(work))
+
+
+def backward_kernels(work: Workload) -> tuple[HopperTiles, ...]:
+    if work.in_parts and work.dim == 128:
+        queries = HopperTiles(step=32, stages=2, groups=1, parts=3)
+        values = replace(queries, groups=2, by_keys=True, gives_dk=False)
+        return queries, values, replace(queries, by_keys=True, gives_dv=False)
+    if work.in_parts:
+        return HopperTiles(step=64, stages=2, parts=3), HopperTiles(step=64, stages=2, parts=3, by_keys=True)
     if work.dim == 256:  # dk and dv do not fit the registers together
         queries = HopperTiles(step=32, stages=3, staged=False)
         values = HopperTiles(step=64, stages=2, staged=False, by_keys=True, gives_dk=False)
         return queries, values, replace(queries, by_keys=True, gives_dv=False)
-    step = 128 if work.dim < 128 and work.is_lean else 64
+    if work.prefers_small_programs:
+        queries = HopperTiles(step=64, stages=2, groups=1, programs=3, finds_delta=True)
+        return queries, HopperTiles(64, stages=3, groups=1, programs=2, own_slots=2, by_keys=True, folds=work.folds)
+    step = 128 if work.dim < 128 and work.is_lean and work.folds else 64
     tiles = HopperTiles(step, stages=2 if work.streams_bias and work.dim == 128 else 3, streams_bias=work.streams_bias)
     keys, queries = replace(tiles, by_keys=True, folds=work.folds), replace(tiles, finds_delta=True)
     # Over a long walk, five products a step and a sum in fp32 beat the seven products of two kernels.
-    if work.reach >= 2048 and work.dim >= 64 and work.is_lean and not work.deterministic:
+    if work.reach >= 2048 and work.dim * step == 64 * 128 and work.is_lean and not work.deterministic:
         return (replace(keys, stages=2, adds_dq=True),)
     if work.dim == 128:
         return replace(queries, in_registers=work.is_lean), keys

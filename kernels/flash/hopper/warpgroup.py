@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
-from flashgpt.kernels.flash.hopper.channel import Channel, make_channel, receive, release, slot_of
+from flashgpt.kernels.flash.hopper.channel import Channel, make_channel, operands_in, receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     count_to,
     sync_warps,
     tma_store,
-    unpack_pairs,
 )
 from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.mailbox import read_tile
+from flashgpt.kernels.flash.hopper.products import operand_layout, product_layout
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates, place_of
 from flashgpt.kernels.flash.schedule import Sizes, Tile, sizes_of
-from flashgpt.kernels.flash.scores import Rows, Site, score
+from flashgpt.kernels.flash.scores import Rows, Site, address_in, score
 
 
 class Task(NamedTuple):
@@ -36,18 +36,8 @@ class Task(NamedTuple):
 
 
 class Outlet(NamedTuple):
-    target: Any
+    target: Any  # a tensor map or, for fp32, a `View`
     staging: Any  # a block for each warpgroup; without, results leave through the slots of the own rows
-
-
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
-
-
-@gluon.constexpr_function
-def operand_layout(product_columns: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, product_layout(product_columns), 2)
 
 
 @builtin
@@ -68,12 +58,12 @@ def split_roles(work: Any, load: Any, context: Any, outlets: Any, tiles: Any, _s
 @gluon.jit
 def begin_task(context: Context, count: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> Task:
     sizes, tile = sizes_of(context.schedule), read_tile(context.mailbox, count)
-    band = band_of(sizes, tile, TILES.by_keys)
+    band = band_of(sizes, tile, context.rules.horizons, TILES.by_keys)
     walk = walk_of(band, tile.first, TILES.rows, TILES.step)
     own_count = count * TILES.groups + GROUP
     slot = receive(context.own, own_count)
     if TILES.in_registers:
-        operands = [buffer.index(slot).load(operand_layout(TILES.step)) for buffer in context.own.buffers]
+        operands = [(x[0].load(operand_layout(TILES.step)),) for x in operands_in(context.own, slot)]
         sync_warps()
         release(context.own, own_count)
     else:
@@ -88,10 +78,10 @@ def own_rows(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.conste
         return task.operands
     else:
         slot = slot_of(context.own, task.count * TILES.groups) + GROUP
-        if TILES.by_keys or context.own.buffers[0].shape[2] > 128:
+        if TILES.by_keys or TILES.parts > 1 or context.own.buffers[0].shape[2] > 128:
             # A zero that the compiler cannot see, or it would spend scarce registers on every operand's address.
             slot += streamed >> 31
-        return [buffer.index(slot) for buffer in context.own.buffers]
+        return operands_in(context.own, slot)
 
 
 @gluon.jit
@@ -128,7 +118,7 @@ def score_step(
 
 @gluon.jit
 def make_bias_channel(bias: TensorMap, TILES: gl.constexpr) -> gl.tuple:
-    return make_channel((bias,), 2, TILES.groups) if TILES.streams_bias else ()
+    return make_channel((bias,), 2, TILES.groups, 1) if TILES.streams_bias else ()
 
 
 @gluon.jit
@@ -141,25 +131,9 @@ def take_bias(channel: Channel, streamed: gl.tensor, GROUP: gl.constexpr, TILES:
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS))
-
-
-@gluon.jit
-def start_product(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    """Start a @ b.T."""
-    return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def as_operand(pairs: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    """The result of `round_pairs`, ready to be multiplied with `b`. No data moves between threads."""
-    return gl.convert_layout(unpack_pairs(pairs, b.dtype), operand_layout(b.shape[1]))
-
-
-@gluon.jit
 def make_outlet(target: TensorMap, TILES: gl.constexpr) -> Outlet:
-    return Outlet(target, [allocate_blocks(target, 1).index(0) for _ in count_to(TILES.groups * TILES.staged)])
+    BLOCKS: gl.constexpr = TILES.groups if TILES.staged and TILES.parts == 1 else 0
+    return Outlet(target, [allocate_blocks(target, 1).index(0) for _ in count_to(BLOCKS)])
 
 
 @gluon.jit
@@ -186,14 +160,21 @@ def write_result(
     GROUP: gl.constexpr,
     TILES: gl.constexpr,
 ) -> None:
-    if TILES.staged:
-        buffer = outlet.staging[GROUP]
+    tile, target = task.tile, outlet.target
+    if TILES.parts > 1:  # four threads hold 32 bytes of a row, which is enough to store them well
+        start, length = (tile.k_start, tile.k_length) if TILES.by_keys else (tile.q_start, tile.q_length)
+        rows = task.first + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))[:, None]
+        columns = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+        inside = (rows < length) & (columns < target.columns)
+        gl.store(address_in(target, tile.batch, tile.head, start + rows, columns), values, inside)
     else:
-        buffer = context.own.buffers[0].index(slot_of(context.own, task.own_count))
-    await_stores()
-    stage(buffer, values)
-    place = place_of(task.tile, task.tile.head, task.first, 0, TILES.by_keys)
-    tma_store(outlet.target, coordinates(outlet.target, place), buffer)
+        if TILES.staged:
+            buffer = outlet.staging[GROUP]
+        else:
+            buffer = context.own.buffers[0].index(slot_of(context.own, task.own_count))
+        await_stores()
+        stage(buffer, values)
+        tma_store(target, coordinates(target, place_of(tile, tile.head, task.first, 0, TILES.by_keys)), buffer)
 
 
 @gluon.jit

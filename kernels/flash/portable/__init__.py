@@ -4,15 +4,16 @@ import math
 
 from torch import Tensor
 
+from flashgpt.kernels.flash.delta import compute_delta
 from flashgpt.kernels.flash.gradients import Statistics
-from flashgpt.kernels.flash.launch import cdiv, launch, view
+from flashgpt.kernels.flash.launch import cdiv, view
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.portable.backward import Saved, key_gradient_kernel, query_gradient_kernel
 from flashgpt.kernels.flash.portable.bias_gradient import bias_gradient_kernel
 from flashgpt.kernels.flash.portable.decode import MAX_QUERIES, decode_kernel, join_kernel
 from flashgpt.kernels.flash.portable.forward import forward_kernel
-from flashgpt.kernels.flash.portable.rowwise import compute_delta
 from flashgpt.kernels.flash.portable.tiles import PortableChoice, PortableTiles, portable_tiles
+from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.flash.schedule import schedule_tiles
 from flashgpt.kernels.flash.scores import rules_of
 from flashgpt.kernels.problem import Problem
@@ -53,7 +54,7 @@ def attend(problem: Problem, platform: Platform, out: Tensor, lse: Tensor, fill_
         run(decode_kernel, programs, tiles, *arguments, None, 1)
         return
     count = lse.numel() * splits
-    parts = (lse.new_empty(count), lse.new_empty(count), lse.new_empty(count, tiles.value_dim))
+    parts = tuple(scratch(lse.new_empty(count, width)) for width in (1, 1, tiles.value_dim))
     run(decode_kernel, programs * splits, tiles, *arguments, parts, splits)
     launch(join_kernel, lse.numel(), schedule, rules, parts, splits, view(out), lse, tiles.value_dim)
 
@@ -79,18 +80,13 @@ def differentiate(
     run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
 
 
-def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, total: Tensor) -> None:
+def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, dbias: Tensor) -> None:
     tiles = choose_tiles(problem, platform).bias
-    # A single row or column has too few blocks to fill a GPU: each head gets its own, and those are added afterwards.
-    is_line = 1 in total.shape[2:]
-    dbias = statistics.lse.new_empty(*problem.q.shape[:2], *total.shape[2:]) if is_line else total
     programs = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.step)))
     summed = tuple(size == 1 for size in dbias.shape)
     schedule, _ = schedule_tiles(problem, tiles.rows)
     saved = saved_of(problem, dout, statistics)
     run(bias_gradient_kernel, programs, tiles, schedule, rules_of(problem), saved, view(dbias), summed)
-    if is_line:
-        total.copy_(dbias.sum_to_size(total.shape))
 
 
 def saved_of(problem: Problem, dout: Tensor, statistics: Statistics) -> Saved:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import position_at
+from flashgpt.kernels.flash.blocks import load_rows, multiply, store_rows, within
 from flashgpt.kernels.flash.gradients import (
     Statistics,
     finish_gradient,
@@ -19,7 +20,6 @@ from flashgpt.kernels.flash.gradients import (
     probabilities,
 )
 from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows, within
 from flashgpt.kernels.flash.portable.program import has_tile, open_tile
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
 from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
@@ -78,7 +78,7 @@ def query_gradient_kernel(schedule: Schedule, rules: Rules, saved: Saved, dq_out
     rules, saved = rules, saved  # see `View`
     if not has_tile(schedule, TILES):
         return
-    rows, walk = open_tile(schedule, TILES)
+    rows, walk = open_tile(schedule, rules, TILES)
     tile = rows.tile
     queries = load_queries(rules, saved, rows.sizes, tile, tile.head, rows.index, TILES)
 
@@ -100,7 +100,7 @@ def key_gradient_kernel(
     rules, saved = rules, saved  # see `View`
     if not has_tile(schedule, TILES):
         return
-    rows, walk = open_tile(schedule, TILES)
+    rows, walk = open_tile(schedule, rules, TILES)
     sizes, tile, offsets = rows.sizes, rows.tile, tl.arange(0, TILES.step)
     k, v = load_keys(saved, tile, tile.head // sizes.splits, rows.index, TILES)
 

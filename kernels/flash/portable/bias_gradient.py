@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import band_of, reach_of
+from flashgpt.kernels.flash.blocks import narrow
 from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.backward import Saved, load_queries, query_step
-from flashgpt.kernels.flash.portable.blocks import narrow, within
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, sizes_of, tile_at
 from flashgpt.kernels.flash.scores import Rows, Rules, address_in
 
@@ -29,7 +29,7 @@ def narrow_down(schedule: Schedule, sizes: Sizes, sequences: tl.tuple, queries: 
     for sequence in range(sequences[0], sequences[1]):
         tile = tile_at(schedule, sizes, sequence + 0 * sizes.heads, 0, 0)
         first, stop = tl.maximum(queries[0] - tile.q_start, 0), tl.minimum(queries[1] - tile.q_start, tile.q_length)
-        near, far = reach_of(band_of(sizes, tile, False), first, stop - 1)
+        near, far = reach_of(band_of(sizes, tile, None, False), first, stop - 1)
         near, far = tl.maximum(near + tile.k_start, keys[0]), tl.minimum(far + tile.k_start, keys[1])
         if (first < stop) & (near < far):
             low = (tl.minimum(low[0], sequence), tl.minimum(low[1], tile.q_start + first), tl.minimum(low[2], near))
@@ -63,21 +63,22 @@ def bias_gradient_kernel(
     # One flat loop, so that its loads are pipelined.
     box = narrow_down(schedule, sizes, sequences, queries, keys)
     first_sequence, sequence_steps = steps_over(box[0], 1)
-    first_query, query_steps = steps_over(box[1], TILES.rows)
-    first_key, key_steps = steps_over(box[2], TILES.step)
-    head_steps = heads[1] - heads[0]
+    first_query, query_steps = steps_over(box[1], TILES.rows) if SUMMED[2] else (queries[0] // TILES.rows, 1)
+    first_key, key_steps = steps_over(box[2], TILES.step) if SUMMED[3] else (keys[0] // TILES.step, 1)
+    head_steps = sizes.heads if SUMMED[1] else 1
     total = tl.full([TILES.rows, TILES.step], 0.0, tl.float32)
     for step in range(sequence_steps * head_steps * query_steps * key_steps):
         key_block, rest = first_key + step % key_steps, step // key_steps
         query_block, rest = first_query + rest % query_steps, rest // query_steps
         tile = tile_at(schedule, sizes, first_sequence + rest // head_steps, heads[0] + rest % head_steps, 0)
         # The blocks are the tensor's, so they may begin before the sequence does.
-        rows = Rows(sizes, tile, band_of(sizes, tile, False), query_block * TILES.rows - tile.q_start + row_offsets)
-        position = key_block * TILES.step - tile.k_start
+        first, position = query_block * TILES.rows - tile.q_start, key_block * TILES.step - tile.k_start
+        rows = Rows(sizes, tile, band_of(sizes, tile, None, False), first + row_offsets)
         own = load_queries(rules, saved, sizes, tile, tile.head, rows.index, TILES)
         ds, _damping, _k = query_step(rules, saved, rows, own, position, bias, TILES, True)
-        inside = within(rows.index, tile.q_length)[:, None] & within(position + key_offsets, tile.k_length)[None, :]
-        total += tl.where(inside, ds, 0.0)
+        if schedule.spans is not None:
+            ds = tl.where((rows.index >= 0)[:, None] & (position + key_offsets >= 0)[None, :], ds, 0.0)
+        total += ds
 
     if SUMMED[2]:
         total, lines = tl.sum(total, 0, keep_dims=True), tl.full([1, 1], 0, tl.int32)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import band_of, walk_of
-from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.portable.blocks import load_rows
+from flashgpt.kernels.flash.blocks import load_rows
+from flashgpt.kernels.flash.launch import View, await_earlier_kernels
 from flashgpt.kernels.flash.portable.forward import Queries, attend, empty_state, write_rows
 from flashgpt.kernels.flash.schedule import Schedule, row_index, sizes_of, tile_at
 from flashgpt.kernels.flash.scores import Rows, Rules
@@ -34,6 +34,7 @@ def decode_kernel(
 ) -> None:
     """Writes `out` and `lse` or, if there are `parts`, each split's state to those."""
     rules = rules  # see `View`
+    await_earlier_kernels()
     sizes = sizes_of(schedule)
     key_heads = sizes.heads // sizes.group
     blocks = (sizes.queries * sizes.group + (TILES.rows - 1)) // TILES.rows
@@ -43,7 +44,7 @@ def decode_kernel(
     split, sequence = index % splits, index // splits
 
     tile = tile_at(schedule, sizes, sequence, key_head, 0 * block)
-    band = band_of(sizes, tile, False)
+    band = band_of(sizes, tile, None, False)
     walk = walk_of(band, tile.first, MAX_QUERIES, TILES.step)
     slots = block * TILES.rows + tl.arange(0, TILES.rows)
     rows, heads = slots // sizes.group, key_head * sizes.group + slots % sizes.group
@@ -69,6 +70,7 @@ def join_kernel(
 ) -> None:
     """One more softmax for each query, in which the splits' maxima are the scores."""
     rules = rules  # see `View`
+    await_earlier_kernels()
     sizes = sizes_of(schedule)
     index = tl.program_id(0)
     rows, head = index % sizes.queries + tl.arange(0, 1), index // sizes.queries

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import Walk, position_at
+from flashgpt.kernels.flash.blocks import load_rows, multiply, store_rows
 from flashgpt.kernels.flash.launch import View
-from flashgpt.kernels.flash.portable.blocks import load_rows, multiply, store_rows
 from flashgpt.kernels.flash.portable.program import has_tile, open_tile
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, Tile, row_index
 from flashgpt.kernels.flash.scores import Rows, Rules, drop, score
@@ -29,7 +29,7 @@ def forward_kernel(
     rules = rules  # see `View`
     if not has_tile(schedule, TILES):
         return
-    rows, walk = open_tile(schedule, TILES)
+    rows, walk = open_tile(schedule, rules, TILES)
     sizes, tile = rows.sizes, rows.tile
     q_block = load_rows(q, tile.batch, tile.head, tile.q_start, tile.q_length, rows.index, TILES.dim)
     queries = Queries(rows, walk, tile.head, tile.head // sizes.group, q_block)

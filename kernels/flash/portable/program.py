@@ -5,7 +5,7 @@ import triton.language as tl
 
 from flashgpt.kernels.flash.band import Walk, band_of, walk_of
 from flashgpt.kernels.flash.schedule import Schedule, count_tiles, find_tile, sizes_of
-from flashgpt.kernels.flash.scores import Rows
+from flashgpt.kernels.flash.scores import Rows, Rules
 
 
 @triton.jit
@@ -19,9 +19,9 @@ def has_tile(schedule: Schedule, TILES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def open_tile(schedule: Schedule, TILES: tl.constexpr) -> tuple[Rows, Walk]:
+def open_tile(schedule: Schedule, rules: Rules, TILES: tl.constexpr) -> tuple[Rows, Walk]:
     sizes = sizes_of(schedule)
     tile = find_tile(schedule, sizes, tl.program_id(0), TILES.rows, TILES.by_keys)
-    band = band_of(sizes, tile, TILES.by_keys)
+    band = band_of(sizes, tile, rules.horizons, TILES.by_keys)
     rows = Rows(sizes, tile, band, tile.first + tl.arange(0, TILES.rows))
     return rows, walk_of(band, tile.first, TILES.rows, TILES.step)

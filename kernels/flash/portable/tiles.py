@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -21,7 +21,9 @@ class PortableTiles:
     precision: str  # of fp32 products
     arch: str | None  # an older NVIDIA architecture to generate code for
     by_keys: bool = False
-    rough_tanh: bool = False
+
+    rough_tanh: ClassVar[bool] = False
+    shares_hashes: ClassVar[bool] = False
 
 
 class PortableChoice(NamedTuple):
@@ -35,7 +37,7 @@ class PortableChoice(NamedTuple):
 # (rows, step, warps) in the order of `PortableChoice`, by bytes an element and the widest dim that they serve.
 # The accumulators must fit the registers, so rows shrink as dims grow.
 SHAPES = {
-    (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (128, 64, 8)),
+    (2, 64): ((128, 64, 8), (16, 64, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4)),
     (2, 128): ((128, 128, 8), (16, 64, 4), (128, 32, 8), (64, 32, 4), (64, 64, 4)),
     (2, 256): ((64, 32, 4), (16, 32, 4), (32, 32, 4), (32, 32, 8), (32, 32, 4)),
     (4, 64): ((128, 32, 8), (16, 32, 4), (64, 16, 4), (64, 16, 4), (32, 32, 4)),
@@ -79,6 +81,8 @@ def portable_tiles(
     forward, decode = (fitted(*shape, kept=1) for shape in shapes[:2])
     queries, keys = (fitted(*shape, kept=2) for shape in shapes[2:4])
     bias = fitted(*shapes[4], kept=0, streamed=2)
+    if platform.is_hopper and dtype.itemsize == 2 and dim == value_dim:  # all of this kernel's blocks are alike
+        bias = replace(bias, arch=None)
     if platform.is_rdna and width == 128:  # its waves have half the lanes, and so half the registers
         forward = replace(forward, step=32)
     return PortableChoice(forward, decode, queries, replace(keys, by_keys=True), bias)

@@ -6,8 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flashgpt import attention
-from flashgpt.kernels import runtime
-from flashgpt.kernels import passes
+from flashgpt.kernels import passes, runtime
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends import naive, tiled
 from tests.kernels.accuracy import check_attention

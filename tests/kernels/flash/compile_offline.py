@@ -3,7 +3,6 @@
 It is a program of its own because a process that has Triton's interpreter on cannot compile.
 """
 
-import contextlib
 import json
 import sys
 from unittest import mock
@@ -15,8 +14,11 @@ from triton.backends.compiler import GPUTarget
 from flashgpt.kernels import flash
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends.dropout import draw_seed
+from flashgpt.kernels.flash import recording
 from flashgpt.kernels.passes import empty_gradients
 from tests.kernels.flash.platforms import PLATFORMS
+
+LAUNCH_SETTINGS = 9  # the arguments of a launcher that come before the kernel's
 
 
 def absent_driver(platform):
@@ -24,7 +26,17 @@ def absent_driver(platform):
         target = GPUTarget("cuda", int(platform.arch.removeprefix("sm_")), 32)
     else:
         target = GPUTarget("hip", platform.arch, 32 if platform.is_rdna else 64)
-    return mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, launcher_cls=absent_launcher)
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": 2**31}
+    driver.utils.load_binary.return_value = (None, None, 0, 0, 1024)
+    return driver
+
+
+def absent_launcher(source, metadata):
+    def launch(*arguments):
+        assert len(arguments) == LAUNCH_SETTINGS + len(source.signature)
+
+    return launch
 
 
 def make_problem(dtype, dim, length=4096, queries=None, every_option=False, **options):
@@ -38,27 +50,28 @@ def make_problem(dtype, dim, length=4096, queries=None, every_option=False, **op
 
 
 def compile_cases(platform, cases):
-    compiled, run = [], triton.JITFunction.run
+    compiled, prepare = [], recording.Launch
 
-    def compile_only(kernel, *arguments, warmup, **options):
-        binary = run(kernel, *arguments, warmup=True, **options)
-        sass = binary.asm["sass"] if platform.is_hopper else ""
+    def prepare_and_describe(binary, *arguments):
+        kernel, sass = binary.src.fn.fn, binary.asm["sass"] if platform.is_hopper else ""
         compiled.append(
             {
                 "case": case,
-                "kernel": f"{kernel.fn.__module__.split('.')[3]}.{kernel.fn.__name__}",
+                "kernel": f"{kernel.__module__.split('.')[3]}.{kernel.__name__}",
                 "shared": binary.metadata.shared,
                 "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
                 "async_products": sass.count("HGMMA"),
                 "waits": sass.count("WARPGROUP.DEPBAR"),
             }
         )
+        return prepare(binary, *arguments)
 
     triton.runtime.driver.set_active(absent_driver(platform))
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(recording, "Launch", prepare_and_describe),
         mock.patch.object(flash, "platform_of", lambda device: platform),
-        mock.patch.object(flash, "current", lambda device: contextlib.nullcontext()),
+        mock.patch.object(torch.cuda, "current_device", lambda: None),  # the index of the CPU
+        mock.patch.object(torch.cuda, "set_device", lambda index: None),
     ):
         for case in cases:
             problem = make_problem(**case)

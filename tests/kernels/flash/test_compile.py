@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 from tests.kernels.flash.platforms import PLATFORMS
 
 TENSOR_MEMORY_COLUMNS = 512
+HOPPER_KERNELS = {"hopper.forward_kernel", "hopper.query_gradient_kernel", "hopper.key_gradient_kernel"}
 
 
 def compile_for(arch, *cases):
@@ -30,9 +31,9 @@ def compile_for(arch, *cases):
     too_large = [k for k in kernels if k["shared"] > limit or k["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     assert not too_large
     for kernel in kernels:
-        if kernel["kernel"].startswith("hopper."):  # short of registers, ptxas waits after every product
+        if kernel["kernel"] in HOPPER_KERNELS:  # short of registers, ptxas waits after every product
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
-        else:
+        elif kernel["kernel"] != "portable.bias_gradient_kernel":  # see `portable_tiles`
             assert kernel["async_products"] == 0, kernel
     return {k["kernel"] for k in kernels}
 
@@ -41,8 +42,14 @@ def compile_for(arch, *cases):
 def test_the_hopper_kernels_compile_and_fit(dim):
     short, long = ({"dtype": "bfloat16", "dim": dim, "length": length, "causal": True} for length in (200, 8192))
     kernels = compile_for("sm_90", short, long)
-    assert {"hopper.forward_kernel", "hopper.query_gradient_kernel", "hopper.key_gradient_kernel"} <= kernels
+    assert kernels >= HOPPER_KERNELS
     assert "portable.forward_kernel" not in kernels
+
+
+@pytest.mark.parametrize("dim", [64, 96])
+def test_the_hopper_kernels_compile_and_fit_in_fp32(dim):
+    kernels = compile_for("sm_90", {"dtype": "float32", "dim": dim})
+    assert {"hopper.split_kernel", *HOPPER_KERNELS} <= kernels
 
 
 def test_the_hopper_kernels_compile_with_every_option():
@@ -62,7 +69,7 @@ def test_the_portable_kernels_fit_every_platform(arch, dtype):
     cases = [
         {"dtype": dtype, "dim": dim - 4 * (arch == "sm_90"), **kind}  # dims that Hopper's own kernels cannot address
         for dim in (64, 128, 256)
-        for kind in ({}, {"queries": 1}, {"length": 512, "every_option": True})
+        for kind in ({"length": 240}, {"queries": 1}, {"length": 240, "every_option": True})
     ]
     kernels = compile_for(arch, *cases)
     assert {"portable.forward_kernel", "portable.decode_kernel", "portable.bias_gradient_kernel"} <= kernels

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.kernels.support import BF16, FP16, ON_HOPPER, both_passes, indices, make_qkv, packing, randn
+from tests.kernels.support import BF16, FP16, FP32, LAYOUTS, ON_HOPPER, both_passes, indices, make_qkv, packing, randn
 
 if not ON_HOPPER:
     pytest.skip("needs a Hopper GPU", allow_module_level=True)
@@ -14,6 +14,7 @@ from flashgpt import attention
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.flash.hopper.tiles import backward_tiles, forward_tiles, workload_of
 from tests.kernels.accuracy import assert_accurate, check_attention
+from tests.kernels.option_cases import OPTIONS, make_case
 
 pytestmark = pytest.mark.gpu
 
@@ -84,3 +85,34 @@ def test_deterministic_gradients_over_long_walks(dim):
     qkv = make_qkv(2, 8, 4100, dim=dim, key_heads=2)
     first, *others = (both_passes(attention, *qkv, causal=True, deterministic=True) for _ in range(4))
     assert all(torch.equal(x, y) for other in others for x, y in zip(first, other, strict=True))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_fp32_keeps_its_accuracy_over_a_long_walk(dim):
+    q, k, v = make_qkv(1, 1, 300, 40_000, dim, dtype=FP32)
+    forward, _ = check(q, k, v + 3)  # with a mean, a bias in the rounding adds up
+    assert forward.parts == 3
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(7, 21), (20, 72)])
+def test_fp32_with_any_dims_and_strides(dim, v_dim):
+    q, k, v = make_qkv(2, 3, 333, dim=dim, v_dim=v_dim, dtype=FP32)
+    check(LAYOUTS["transposed"](q), LAYOUTS["misaligned"](k), v[:1].expand_as(v), causal=True)
+
+
+def test_fp32_with_numbers_of_every_size():
+    q, k, v = make_qkv(1, 2, 300, 700, dtype=FP32)
+    sizes = torch.logspace(-15, 15, 64, device=q.device)
+    q[..., 0], k[..., 0], k[:, :, -1, 0] = 8 * (randn(300) > 0), 0, 1000
+    check(q * sizes, k / sizes, v)
+
+
+@pytest.mark.parametrize(("dim", "left_out"), [(64, {"mask", "bias", "window"}), (128, {"causal", "packed"})], ids=str)
+def test_fp32_with_options(dim, left_out):
+    check_attention(**make_case(set(OPTIONS) - left_out, FP32, dim), backend="triton", kernel="triton-hopper")
+
+
+@pytest.mark.parametrize(("dim", "option"), [(64, "alibi"), (128, "alibi"), (128, "softcap")])
+def test_long_walks_with_changed_scores(dim, option):
+    _, backward = check(**make_case({"causal", "grouped", option}, BF16, dim, queries=4200, heads=6))
+    assert backward.adds_dq

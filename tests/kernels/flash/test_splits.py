@@ -25,4 +25,4 @@ def test_split_key_heads_add_up(dtype, padded):
     qkv = make_qkv(1, 12, 700, pick(130, 2000), key_heads=2, dtype=dtype)
     options = {"kv_lengths": indices([pick(100, 1900)])} if padded else {}
     assert splits_of_key_heads(build_problem(*qkv), platform_of(qkv[0].device)) > 1
-    check_attention(*qkv, causal=True, **options, backend="triton", kernel=kernel_for("triton", dtype))
+    check_attention(*qkv, causal=True, **options, backend="triton", kernel=kernel_for("triton", fast_path=True))

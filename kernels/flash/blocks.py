@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from flashgpt.kernels.flash import platform
-from flashgpt.kernels.flash.launch import View
-
-INTERPRETED = tl.constexpr(platform.INTERPRETED)
+from flashgpt.kernels.flash.launch import INTERPRETED, View
 
 
 @triton.jit
@@ -56,6 +53,19 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
+
+
+@triton.jit
+def split_in_three(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three numbers that add up to fp32 `x` exactly, each of which is exact in bf16."""
+    high = truncate(x)
+    middle = truncate(x - high)
+    return high, middle, truncate(x - high - middle)
+
+
+@triton.jit
+def truncate(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

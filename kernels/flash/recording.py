@@ -1,0 +1,130 @@
+"""Works out the launches of a pass once, and repeats them for all tensors that are laid out alike.
+
+A pass is a function that touches the GPU only through `launch`, `scratch` and `counters`. While it is being recorded,
+those take notes and start nothing.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flashgpt.kernels.flash.binary import Launch
+from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv
+from flashgpt.kernels.flash.platform import INTERPRETED
+
+MOST_RECORDINGS = 512
+ALIGNMENT = 512  # bytes, as from PyTorch's allocator
+
+
+@dataclass
+class Notes:
+    scratch: list[Tensor] = field(default_factory=list)
+    counters: list[Tensor] = field(default_factory=list)
+    launches: list[tuple[Any, int, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+
+
+_notes: ContextVar[Notes] = ContextVar("notes")
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535."""
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # infinities stand for hidden scores
+            kernel[(programs,)](*arguments, **options)
+    else:
+        _notes.get().launches.append((kernel, programs, arguments, options))
+
+
+def scratch(empty: Tensor) -> Tensor:
+    """Declare a new tensor that the pass needs only while it runs."""
+    if not INTERPRETED:
+        _notes.get().scratch.append(empty)
+    return empty
+
+
+def counters(count: int, device: torch.device) -> Tensor:
+    """Scratch integers that start at zero."""
+    words = torch.empty(count, dtype=torch.int32, device=device)
+    if INTERPRETED:
+        return words.zero_()
+    _notes.get().counters.append(words)
+    return words
+
+
+@triton.jit(do_not_specialize=["count"])
+def clear_kernel(words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_earlier_kernels()
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(words + index, 0, index < count)
+
+
+class Recording:
+    def __init__(self, run_pass: Callable[[], None], device: torch.device, addresses: list[int]) -> None:
+        """Make it in a context of its own: it leaves its notes there, and a failed compilation leaves Triton's."""
+        _notes.set(notes := Notes())
+        run_pass()
+        # All scratch tensors share one allocation, the counters first, so that one launch clears them all.
+        tensors = notes.counters + notes.scratch
+        sizes = [cdiv(x.untyped_storage().nbytes(), ALIGNMENT) * ALIGNMENT for x in tensors]
+        *self.offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
+        if words := sum(sizes[: len(notes.counters)]) // 4:
+            notes.launches.insert(0, (clear_kernel, cdiv(words, 1024), (tensors[0], words, 1024), {}))
+
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            binaries = [
+                kernel.warmup(*arguments, grid=(programs,), enable_fp_fusion=True, **options)
+                for kernel, programs, arguments, options in notes.launches
+            ]
+        addresses = addresses + [x.data_ptr() for x in tensors]
+        self.launches = [
+            Launch(binary.result() if isinstance(binary, triton.FutureKernel) else binary, *noted[1:3], addresses)
+            for binary, noted in zip(binaries, notes.launches, strict=True)
+        ]
+        self.device, self.current_stream = device, triton.runtime.driver.active.get_current_stream
+
+    def play(self, addresses: list[int]) -> None:
+        if self.offsets:
+            memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
+            first = memory.data_ptr()
+            addresses = addresses + [first + offset for offset in self.offsets]
+        stream = self.current_stream(self.device.index)
+        for start in self.launches:
+            start(addresses, stream)
+
+
+_recordings: dict[Hashable, Recording] = {}
+
+
+def replay(run_pass: Callable[[], None], tensors: Sequence[Any], settings: Hashable) -> None:
+    """Do what `run_pass` does. It may depend only on `settings` and on the layout of `tensors`, or their absence."""
+    if INTERPRETED:
+        run_pass()
+        return
+    device = tensors[0].device
+    if device.index != torch.cuda.current_device():  # Triton compiles for the current device, and launches there
+        with torch.cuda.device(device):
+            replay(run_pass, tensors, settings)
+        return
+
+    addresses, layouts = [], [settings, device]
+    for x in tensors:
+        if x is None:
+            layouts.append(None)
+        else:
+            addresses.append(address := x.data_ptr())
+            # A recording cannot tell apart two tensors at one address, so it serves only where they are there again.
+            layouts.append((x.shape, x.stride(), x.dtype, address % 16, addresses.index(address)))
+    if (recording := _recordings.get(key := tuple(layouts))) is None:
+        if len(_recordings) >= MOST_RECORDINGS:
+            _recordings.clear()
+        recording = _recordings[key] = copy_context().run(Recording, run_pass, device, addresses)
+    recording.play(addresses)
