@@ -92,13 +92,13 @@ def score(
     position: tl.tensor,
     offsets: tl.tensor,
     products: tl.tensor,
-    bias: tl.tensor,
+    matrix: tl.tensor,
     TILES: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, Site]:
     """Scores of `rows` with the indices `position + offsets`, the softcap's share of their gradient, and their site.
 
-    `bias` is the block of the bias if the caller has it, or else None.
+    `matrix` is the block of the bias, or of the mask if there is no bias, or None if the caller does not have it.
     """
     sizes, tile = rows.sizes, rows.tile
     if TILES.by_keys:
@@ -118,12 +118,13 @@ def score(
     if rules.before_bias is not None:
         scores *= rules.before_bias
     if rules.bias is not None:
-        scores += (gather(rules.bias, site) if bias is None else bias).to(tl.float32)
+        scores += (gather(rules.bias, site) if matrix is None else matrix).to(tl.float32)
     if rules.slopes is not None:
         slope = tl.load(rules.slopes + tl.minimum(tile.sequence, sizes.sequences - 1) * rules.slope_stride + head)
         scores -= slope / rules.unit * distances(rows, position, offsets, TILES.by_keys)
     if rules.mask is not None:
-        scores = tl.where(gather(rules.mask, site), scores, -float("inf"))
+        visible = gather(rules.mask, site) if matrix is None or rules.bias is not None else matrix != 0
+        scores = tl.where(visible, scores, -float("inf"))
     if EDGE:
         has_low: tl.constexpr = TILES.by_keys or rules.has_left is not None
         scores = hide_outside(rows.band, scores, rows.index, position, offsets, has_low)

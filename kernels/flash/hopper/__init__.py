@@ -17,7 +17,7 @@ from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
 from flashgpt.kernels.flash.hopper.parts import in_parts
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
 from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
-from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, full_bias, workload_of
+from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, full_matrix, workload_of
 from flashgpt.kernels.flash.launch import view
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.recording import launch, scratch
@@ -85,11 +85,11 @@ def differentiate(
 
 
 def input_maps(problem: Problem, inputs: Sequence[Tensor], dim: int, tiles: HopperTiles) -> list[Any]:
-    """Of `q`, `k`, `v` and the bias."""
+    """Of `q`, `k`, `v` and the bias or the mask."""
     queries, keys = (tiles.step, 64) if tiles.by_keys else (64, tiles.step)
     block = (tiles.step, tiles.rows) if tiles.by_keys else (tiles.rows, tiles.step)
     maps = [tensor_map(x, rows, dim) for x, rows in zip(inputs, (queries, keys, keys), strict=True)]
-    return [*maps, tensor_map(full_bias(problem), *block) if tiles.streams_bias else None]
+    return [*maps, tensor_map(full_matrix(problem), *block) if tiles.streams_matrix else None]
 
 
 def result_map(x: Tensor, dim: int) -> Any:

@@ -40,7 +40,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
-    make_bias_channel,
+    make_matrix_channel,
     make_outlet,
     own_rows,
     rows_of,
@@ -72,15 +72,15 @@ def forward_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
-    bias: TensorMap,
+    matrix: TensorMap,
     out: TensorMap,
     TILES: gl.constexpr,
 ) -> None:
     own = make_channel((q,), TILES.own_slots * TILES.groups, 1, TILES.parts)
     keys = make_stream((k,), STREAM_BARRIERS, TILES)
     values = make_stream((v,), SPARE_BARRIERS, TILES)
-    mailbox, biases = make_mailbox(TILES.groups), make_bias_channel(bias, TILES)
-    context = Context(schedule, rules, mailbox, own, (keys, values), biases, statistics, ())
+    mailbox, matrices = make_mailbox(TILES.groups), make_matrix_channel(matrix, TILES)
+    context = Context(schedule, rules, mailbox, own, (keys, values), matrices, statistics, ())
     await_earlier_kernels()
     split_roles(attend_tiles, load_tiles, context, make_outlet(out, TILES), TILES)
 

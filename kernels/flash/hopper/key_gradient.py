@@ -44,7 +44,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
-    make_bias_channel,
+    make_matrix_channel,
     make_outlet,
     own_rows,
     score_step,
@@ -76,7 +76,7 @@ def key_gradient_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
-    bias: TensorMap,
+    matrix: TensorMap,
     dout: TensorMap,
     folded: TensorMap,
     dk: TensorMap,
@@ -92,7 +92,14 @@ def key_gradient_kernel(
         for _ in count_to(0 if TILES.folds else 2)
     ]
     context = Context(
-        schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_bias_channel(bias, TILES), statistics, slots
+        schedule,
+        rules,
+        make_mailbox(TILES.groups),
+        own,
+        (stream,),
+        make_matrix_channel(matrix, TILES),
+        statistics,
+        slots,
     )
     if TILES.adds_dq:
         exchange = make_exchange(dq_sum, k, TILES)

@@ -23,7 +23,7 @@ class Context(NamedTuple):
     mailbox: Channel
     own: Channel  # the tile's own rows, one message for each warpgroup
     streams: Any  # channels with one message for each step
-    bias: Any  # one more, if TMA can fetch the bias
+    matrix: Any  # one more, if TMA can fetch the bias or the mask
     statistics: Statistics
     statistics_slots: Any  # beside the stream's, if the loader is to put each step's offsets and deltas there
 
@@ -118,7 +118,7 @@ def load_step(
             context.statistics_slots[1].index(slot).store(delta)
             sync_warps()
         fill(context.streams[i], slot, place_of(tile, head, position, 0, not TILES.by_keys))
-    if TILES.streams_bias:
+    if TILES.streams_matrix:
         query, key = (position, tile.first) if TILES.by_keys else (tile.first, position)
         place = place_of(tile, head if TILES.by_keys else tile.head, query, key, False)
-        fill(context.bias, reserve(context.bias, count), place)
+        fill(context.matrix, reserve(context.matrix, count), place)

@@ -35,7 +35,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
-    make_bias_channel,
+    make_matrix_channel,
     make_outlet,
     own_rows,
     score_step,
@@ -55,7 +55,7 @@ def query_gradient_kernel(
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
-    bias: TensorMap,
+    matrix: TensorMap,
     dout: TensorMap,
     out: TensorMap,
     dq: TensorMap,
@@ -67,7 +67,7 @@ def query_gradient_kernel(
     )
     stream = make_stream((k, v), STREAM_BARRIERS, TILES)
     context = Context(
-        schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_bias_channel(bias, TILES), statistics, ()
+        schedule, rules, make_mailbox(TILES.groups), own, (stream,), make_matrix_channel(matrix, TILES), statistics, ()
     )
     await_earlier_kernels()
     split_roles(differentiate_tiles, load_tiles, context, make_outlet(dq, TILES), TILES)

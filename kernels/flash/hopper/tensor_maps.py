@@ -13,7 +13,6 @@ Moving the base back would save an axis, but loads fault if the base is not vali
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,7 +25,7 @@ from flashgpt.kernels.flash.schedule import Tile
 TensorMap: TypeAlias = tma.tensor_descriptor  # inside a kernel
 
 FAR = gl.constexpr(2**30)
-ALIGNMENT = 8  # 16 bytes, in elements
+ALIGNMENT = 16  # bytes
 
 
 class Place(NamedTuple):
@@ -40,16 +39,16 @@ class Place(NamedTuple):
 
 
 def is_addressable(x: Tensor) -> bool:
-    return x.itemsize == 2 and x.data_ptr() % 16 == 0 and axes_of(x.shape, x.stride()) is not None
+    return x.itemsize <= 2 and x.data_ptr() % ALIGNMENT == 0 and axes_of(x) is not None
 
 
-def axes_of(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], list[int]] | None:
+def axes_of(x: Tensor) -> tuple[list[int], list[int]] | None:
     """The sizes and strides of the map, if there is one."""
-    batch, _, length, dim = shape
+    batch, _, length, dim = x.shape
     batch_stride, head_stride, row_stride, column_stride = (
-        stride * (size > 1) for size, stride in zip(shape, strides, strict=True)
+        stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)
     )
-    if column_stride != 1 or (batch_stride | head_stride | row_stride | dim) % ALIGNMENT:
+    if column_stride != 1 or (batch_stride | head_stride | row_stride | dim) * x.itemsize % ALIGNMENT:
         return None
     unit = math.gcd(batch_stride, row_stride) or ALIGNMENT
     batch_step, row_step, far = batch_stride // unit, row_stride // unit, FAR.value
@@ -61,7 +60,7 @@ def axes_of(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], lis
 
 
 def tensor_map(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    axes = axes_of(x.shape, x.stride())
+    axes = axes_of(x)
     assert axes is not None
     layout = block_layout(columns, 8 * x.itemsize, 5)
     return TensorDescriptor(Pointer(x.data_ptr(), x.dtype), *axes, [1, 1, 1, rows, columns], layout)

@@ -21,7 +21,7 @@ class Workload(NamedTuple):
     tail: int  # if the second half of that is mostly padding, how much of it holds data
     reach: int  # the keys that an average query sees, rounded down to a power of two
     deterministic: bool
-    streams_bias: bool  # TMA can fetch it
+    streams_matrix: bool  # TMA can fetch the bias or the mask
     reads_matrix: bool  # each thread has to fetch its part of a bias or a mask
     drops: bool
     is_lean: bool  # no bias, mask or dropout claims registers in the inner loop
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
     @property
     def prefers_small_programs(self) -> bool:
         """One warpgroup each. That keeps the band's edges narrow, and hides more of the work outside the products."""
-        return self.dim < 128 and (self.reach <= 512 or self.drops) and not (self.reads_matrix or self.streams_bias)
+        return self.dim < 128 and (self.reach <= 512 or self.drops) and not (self.reads_matrix or self.streams_matrix)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class HopperTiles:
     in_registers: bool = False  # the own rows are kept there, which frees their slot at once
     staged: bool = True  # results have shared memory of their own to leave through
     programs: int = 1  # on each processor
-    streams_bias: bool = False
+    streams_matrix: bool = False
     parts: int = 1  # of each operand
     tail: int = 0  # as in `Workload`: products over the dim leave out the rest
     # The forward pass
@@ -92,9 +92,11 @@ class HopperTiles:
         return min(512 // self.programs // (self.groups + 1) // 8 * 8, 136 if self.groups == 1 else 168)
 
 
-def full_bias(problem: Problem) -> Tensor:
-    assert problem.bias is not None
-    return problem.bias.expand(*problem.q.shape[:3], problem.k.shape[2])
+def full_matrix(problem: Problem) -> Tensor:
+    """The bias or, if there is none, the mask."""
+    matrix = problem.bias if problem.mask is None or problem.bias is not None else problem.mask.view(torch.uint8)
+    assert matrix is not None
+    return matrix.expand(*problem.q.shape[:3], problem.k.shape[2])
 
 
 def workload_of(problem: Problem) -> Workload:
@@ -111,20 +113,21 @@ def workload_of(problem: Problem) -> Workload:
     dim = padded(widest := max(problem.q.shape[3], problem.v.shape[3]), 32)
     tail = padded(widest - dim // 2) if dim >= 128 and widest <= dim * 3 // 4 else 0
     in_parts = problem.q.dtype == torch.float32
-    streams_bias = bias is not None and dim < 256 and not in_parts and from_zero and is_addressable(full_bias(problem))
-    reads_matrix = (bias is not None and not streams_bias) or problem.mask is not None
+    matrices = (bias is not None) + (problem.mask is not None)
+    streams_matrix = matrices > 0 and dim < 256 and not in_parts and from_zero and is_addressable(full_matrix(problem))
+    reads_matrix = matrices > streams_matrix
     folds = bias is problem.softcap is None and not problem.dropout and 1e-30 < abs(problem.scale) < 1e30
-    peaks_at_edge = bias is problem.mask is None and (problem.alibi_slopes is None or right == 0)
+    peaks_at_edge = not matrices and (problem.alibi_slopes is None or right == 0)
     return Workload(
         dim,
         in_parts,
         tail,
         padded(reach + 1, 2) // 2,
         problem.deterministic,
-        streams_bias,
+        streams_matrix,
         reads_matrix,
         problem.dropout > 0,
-        bias is problem.mask is None and not problem.dropout,
+        not matrices and not problem.dropout,
         folds,
         problem.q.dtype == torch.bfloat16 and peaks_at_edge,
     )
@@ -137,7 +140,7 @@ def forward_tiles(work: Workload) -> HopperTiles:
     if work.dim == 256:
         tiles = HopperTiles(step=64, stages=2, staged=False)
     elif work.dim == 128 and work.reach <= (1024 if work.is_lean and work.keeps_max else 64):  # narrower edges
-        tiles = HopperTiles(step=64, stages=2 if work.streams_bias else 4, in_registers=work.is_lean)
+        tiles = HopperTiles(step=64, stages=2 if work.streams_matrix else 4, in_registers=work.is_lean)
     elif work.dim == 128:
         tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean and work.keeps_max)
     elif work.prefers_small_programs:
@@ -145,11 +148,11 @@ def forward_tiles(work: Workload) -> HopperTiles:
     elif work.reach >= 4096 and work.is_lean:  # the softmax takes longer than the products; more warpgroups hide it
         tiles = HopperTiles(step=128, stages=4, groups=3, own_slots=2)
     else:
-        tiles = HopperTiles(step=128, stages=3 if work.streams_bias else 4, own_slots=2, in_registers=work.is_lean)
-    if work.reads_matrix or (work.streams_bias and work.dim == 128):  # to leave it registers, or shared memory
+        tiles = HopperTiles(step=128, stages=3 if work.streams_matrix else 4, own_slots=2, in_registers=work.is_lean)
+    if work.reads_matrix or (work.streams_matrix and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
-    checked = not (work.reads_matrix or work.streams_bias)
-    return trimmed(replace(tiles, streams_bias=work.streams_bias, keeps_max=work.keeps_max, checked=checked), work)
+    checked = not (work.reads_matrix or work.streams_matrix)
+    return trimmed(replace(tiles, streams_matrix=work.streams_matrix, keeps_max=work.keeps_max, checked=checked), work)
 
 
 def trimmed(tiles: HopperTiles, work: Workload) -> HopperTiles:
@@ -178,7 +181,9 @@ def backward_kernels(work: Workload) -> tuple[HopperTiles, ...]:
         queries = HopperTiles(step=64, stages=2, groups=1, programs=3, finds_delta=True)
         return queries, HopperTiles(64, stages=3, groups=1, programs=2, own_slots=2, by_keys=True, folds=work.folds)
     step = 128 if work.dim < 128 and work.is_lean and work.folds else 64
-    tiles = HopperTiles(step, stages=2 if work.streams_bias and work.dim == 128 else 3, streams_bias=work.streams_bias)
+    tiles = HopperTiles(
+        step, stages=2 if work.streams_matrix and work.dim == 128 else 3, streams_matrix=work.streams_matrix
+    )
     keys, queries = replace(tiles, by_keys=True, folds=work.folds), replace(tiles, finds_delta=True)
     # Over a long walk, five products a step and a sum in fp32 beat the seven products of two kernels.
     if work.reach >= 2048 and work.dim * step == 64 * 128 and work.is_lean and not work.deterministic:

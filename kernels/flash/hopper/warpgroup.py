@@ -111,23 +111,23 @@ def score_step(
     """The scores of a step, their damping and their site."""
     rows = Rows(task.sizes, task.tile, task.band, rows_of(task, TILES))
     offsets = gl.arange(0, TILES.step, gl.SliceLayout(0, product_layout(TILES.step)))
-    bias = take_bias(context.bias, streamed, GROUP, TILES) if TILES.streams_bias else None
+    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     position = position_at(task.walk, step, TILES.step)
-    return score(context.rules, rows, head, position, offsets, products, bias, TILES, EDGE)
+    return score(context.rules, rows, head, position, offsets, products, matrix, TILES, EDGE)
 
 
 @gluon.jit
-def make_bias_channel(bias: TensorMap, TILES: gl.constexpr) -> gl.tuple:
-    return make_channel((bias,), 2, TILES.groups, 1) if TILES.streams_bias else ()
+def make_matrix_channel(matrix: TensorMap, TILES: gl.constexpr) -> gl.tuple:
+    return make_channel((matrix,), 2, TILES.groups, 1) if TILES.streams_matrix else ()
 
 
 @gluon.jit
-def take_bias(channel: Channel, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tensor:
+def take_matrix(channel: Channel, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tensor:
     block = channel.buffers[0].index(receive(channel, streamed))
     share = block.slice(64 * GROUP, 64, dim=1).permute((1, 0)) if TILES.by_keys else block.slice(64 * GROUP, 64)
-    bias = share.load(product_layout(TILES.step))
+    values = share.load(product_layout(TILES.step))
     release(channel, streamed)
-    return bias
+    return values
 
 
 @gluon.jit

@@ -116,3 +116,16 @@ def test_fp32_with_options(dim, left_out):
 def test_long_walks_with_changed_scores(dim, option):
     _, backward = check(**make_case({"causal", "grouped", option}, BF16, dim, queries=4200, heads=6))
     assert backward.adds_dq
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("shape", [(2, 1, 333, 400), (1, 3, 333, 400), (2, 1, 1, 400)], ids=str)
+def test_a_mask_that_the_copy_engine_fetches(dim, shape):
+    forward, _ = check(*make_qkv(2, 3, 333, 400, dim), mask=randn(*shape) > -0.5, causal=dim == 64)
+    assert forward.streams_matrix
+
+
+def test_a_fetched_bias_beside_a_mask():
+    bias, mask = randn(3, 333, 400, dtype=BF16), randn(2, 1, 333, 400) > -0.5
+    forward, _ = check(*make_qkv(2, 3, 333, 400), bias=bias, mask=mask)
+    assert forward.streams_matrix
