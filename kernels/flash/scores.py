@@ -32,6 +32,7 @@ class Rules(NamedTuple):
     unit: Any
     bias: View | None
     mask: View | None
+    has_rows: int | None  # set if one of the two differs from query to query, as padding does not
     slopes: Any
     slope_stride: Any
     horizons: Any  # from `find_horizons`
@@ -75,6 +76,7 @@ def rules_of(problem: Problem) -> Rules:
         factor if deferred else 1.0,
         None if bias is None else broadcast_view(bias),
         None if mask is None else broadcast_view(mask),
+        1 if any(x is not None and x.shape[2] > 1 and x.stride(2) for x in (bias, mask)) else None,
         slopes,
         None if slopes is None else slopes.shape[1] * (slopes.shape[0] > 1),
         find_horizons(problem),
@@ -118,12 +120,12 @@ def score(
     if rules.before_bias is not None:
         scores *= rules.before_bias
     if rules.bias is not None:
-        scores += (gather(rules.bias, site) if matrix is None else matrix).to(tl.float32)
+        scores += (gather(rules, rules.bias, site) if matrix is None else matrix).to(tl.float32)
     if rules.slopes is not None:
         slope = tl.load(rules.slopes + tl.minimum(tile.sequence, sizes.sequences - 1) * rules.slope_stride + head)
         scores -= slope / rules.unit * distances(rows, position, offsets, TILES.by_keys)
     if rules.mask is not None:
-        visible = gather(rules.mask, site) if matrix is None or rules.bias is not None else matrix != 0
+        visible = gather(rules, rules.mask, site) if matrix is None or rules.bias is not None else matrix != 0
         scores = tl.where(visible, scores, -float("inf"))
     if EDGE:
         has_low: tl.constexpr = TILES.by_keys or rules.has_left is not None
@@ -147,8 +149,9 @@ def address_in(x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, colu
 
 
 @triton.jit
-def gather(matrix: View, site: Site) -> tl.tensor:
-    return tl.load(address_in(matrix, site.tile.batch, site.head, site.queries, site.keys))
+def gather(rules: Rules, matrix: View, site: Site) -> tl.tensor:
+    queries = 0 * site.tile.batch if rules.has_rows is None else site.queries
+    return tl.load(address_in(matrix, site.tile.batch, site.head, queries, site.keys))
 
 
 @triton.jit

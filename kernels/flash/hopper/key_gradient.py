@@ -44,10 +44,12 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    is_hidden,
     make_matrix_channel,
     make_outlet,
     own_rows,
     score_step,
+    skip_step,
     split_roles,
     write_result,
 )
@@ -153,7 +155,11 @@ def walk_head(
         # Rows past the last key are not written, but would reach dq unless every step hides them.
         done, edges = 1, gl.where(task.first + 64 > task.tile.k_length, walk.steps, gl.maximum(walk.edges, 1))
     for step in range(done, edges):
-        state = take_step(context, task, exchange, state, head, step, GROUP, TILES, True, False)
+        if is_hidden(task, step, TILES):
+            skip_step(context, state.streamed)
+            state = State(state.dk, state.dv, state.streamed + 1)
+        else:
+            state = take_step(context, task, exchange, state, head, step, GROUP, TILES, True, False)
     for step in range(edges, walk.steps):
         state = take_step(context, task, exchange, state, head, step, GROUP, TILES, False, False)
     if TILES.adds_dq:

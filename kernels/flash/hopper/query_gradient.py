@@ -35,10 +35,12 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    is_hidden,
     make_matrix_channel,
     make_outlet,
     own_rows,
     score_step,
+    skip_step,
     split_roles,
     write_result,
 )
@@ -81,7 +83,10 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
         walk = task.walk
         dq = zeros(context.own.buffers[0].shape[2])
         for step in range(walk.edges):
-            dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, True)
+            if is_hidden(task, step, TILES):
+                skip_step(context, streamed + step)
+            else:
+                dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, True)
         for step in range(walk.edges, walk.steps):
             dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, False)
         free_operands(context, task, TILES)

@@ -44,6 +44,7 @@ class HopperTiles:
     staged: bool = True  # results have shared memory of their own to leave through
     programs: int = 1  # on each processor
     streams_matrix: bool = False
+    skips: bool = True
     parts: int = 1  # of each operand
     tail: int = 0  # as in `Workload`: products over the dim leave out the rest
     # The forward pass
@@ -89,7 +90,8 @@ class HopperTiles:
 
     @property
     def launch_registers(self) -> int:
-        return min(512 // self.programs // (self.groups + 1) // 8 * 8, 136 if self.groups == 1 else 168)
+        shared_out = 512 // self.programs // (self.groups + 1) // 8 * 8
+        return min(shared_out, 136) if self.groups == 1 else shared_out  # so that `registers` stays under 256
 
 
 def full_matrix(problem: Problem) -> Tensor:
@@ -97,6 +99,11 @@ def full_matrix(problem: Problem) -> Tensor:
     matrix = problem.bias if problem.mask is None or problem.bias is not None else problem.mask.view(torch.uint8)
     assert matrix is not None
     return matrix.expand(*problem.q.shape[:3], problem.k.shape[2])
+
+
+def can_stream(matrix: Tensor) -> bool:
+    """A single row, as for padding, is quicker for the threads to read."""
+    return matrix.stride(2) != 0 and is_addressable(matrix)
 
 
 def workload_of(problem: Problem) -> Workload:
@@ -114,7 +121,7 @@ def workload_of(problem: Problem) -> Workload:
     tail = padded(widest - dim // 2) if dim >= 128 and widest <= dim * 3 // 4 else 0
     in_parts = problem.q.dtype == torch.float32
     matrices = (bias is not None) + (problem.mask is not None)
-    streams_matrix = matrices > 0 and dim < 256 and not in_parts and from_zero and is_addressable(full_matrix(problem))
+    streams_matrix = matrices > 0 and dim < 256 and not in_parts and from_zero and can_stream(full_matrix(problem))
     reads_matrix = matrices > streams_matrix
     folds = bias is problem.softcap is None and not problem.dropout and 1e-30 < abs(problem.scale) < 1e30
     peaks_at_edge = not matrices and (problem.alibi_slopes is None or right == 0)
@@ -190,4 +197,6 @@ def backward_kernels(work: Workload) -> tuple[HopperTiles, ...]:
         return (replace(keys, stages=2, adds_dq=True),)
     if work.dim == 128:
         return replace(queries, in_registers=work.is_lean), keys
+    if work.streams_matrix and not (work.reads_matrix or work.drops):
+        return replace(queries, step=128, stages=2), replace(keys, own_slots=2)
     return replace(queries, own_slots=2), replace(keys, own_slots=2)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, walk_of
+from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, reach_of, walk_of
 from flashgpt.kernels.flash.hopper.channel import Channel, make_channel, operands_in, receive, release, slot_of
 from flashgpt.kernels.flash.hopper.intrinsics import (
     count_to,
@@ -94,6 +94,23 @@ def free_operands(context: Context, task: Task, TILES: gl.constexpr) -> None:
 @gluon.jit
 def rows_of(task: Task, TILES: gl.constexpr) -> gl.tensor:
     return task.first + gl.arange(0, 64, gl.SliceLayout(1, product_layout(TILES.step)))
+
+
+@gluon.jit
+def is_hidden(task: Task, step: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
+    """Whether a step at the band's edge is there only for the rows of another warpgroup."""
+    if TILES.groups == 1 or TILES.streams_matrix or TILES.adds_dq or not TILES.skips:
+        return False
+    else:
+        start, stop = reach_of(task.band, task.first, task.first + 63)
+        position = position_at(task.walk, step, TILES.step)
+        return (position >= stop) | (position + TILES.step <= start) | (task.first >= task.band.own_length)
+
+
+@gluon.jit
+def skip_step(context: Context, streamed: gl.tensor) -> None:
+    receive(context.streams[0], streamed)
+    release(context.streams[0], streamed)
 
 
 @gluon.jit

@@ -107,9 +107,9 @@ def test_fp32_with_numbers_of_every_size():
     check(q * sizes, k / sizes, v)
 
 
-@pytest.mark.parametrize(("dim", "left_out"), [(64, {"mask", "bias", "window"}), (128, {"causal", "packed"})], ids=str)
+@pytest.mark.parametrize(("dim", "left_out"), [(64, ("mask", "bias", "window")), (128, ("causal", "packed"))], ids=str)
 def test_fp32_with_options(dim, left_out):
-    check_attention(**make_case(set(OPTIONS) - left_out, FP32, dim), backend="triton", kernel="triton-hopper")
+    check_attention(**make_case(set(OPTIONS) - set(left_out), FP32, dim), backend="triton", kernel="triton-hopper")
 
 
 @pytest.mark.parametrize(("dim", "option"), [(64, "alibi"), (128, "alibi"), (128, "softcap")])
@@ -119,7 +119,7 @@ def test_long_walks_with_changed_scores(dim, option):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("shape", [(2, 1, 333, 400), (1, 3, 333, 400), (2, 1, 1, 400)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1, 333, 400), (1, 3, 333, 400)], ids=str)
 def test_a_mask_that_the_copy_engine_fetches(dim, shape):
     forward, _ = check(*make_qkv(2, 3, 333, 400, dim), mask=randn(*shape) > -0.5, causal=dim == 64)
     assert forward.streams_matrix
