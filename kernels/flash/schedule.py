@@ -78,7 +78,7 @@ def schedule_tiles(
     varies = min(window) < max(queries, keys) and sum(window) > NARROW_WINDOW
     blocks = cdiv(own_length, rows) + problem.sequences * problem.packed
     section = last_section = min(max(SECTION_BYTES // walked_bytes, 1), all_heads)
-    if sum(window) <= NARROW_WINDOW or (varies and all_heads * blocks <= 2 * programs):
+    if sum(window) <= NARROW_WINDOW or (varies and all_heads * blocks <= 3 * programs):
         last_section = all_heads
     elif varies:
         last_section = max(section, min(cdiv(4 * programs, blocks), LAST_SECTION_BYTES // walked_bytes, all_heads))

@@ -44,7 +44,6 @@ class HopperTiles:
     staged: bool = True  # results have shared memory of their own to leave through
     programs: int = 1  # on each processor
     streams_matrix: bool = False
-    skips: bool = True
     parts: int = 1  # of each operand
     tail: int = 0  # as in `Workload`: products over the dim leave out the rest
     # The forward pass

@@ -99,7 +99,7 @@ def rows_of(task: Task, TILES: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def is_hidden(task: Task, step: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
     """Whether a step at the band's edge is there only for the rows of another warpgroup."""
-    if TILES.groups == 1 or TILES.streams_matrix or TILES.adds_dq or not TILES.skips:
+    if TILES.groups == 1 or TILES.streams_matrix or TILES.adds_dq:
         return False
     else:
         start, stop = reach_of(task.band, task.first, task.first + 63)

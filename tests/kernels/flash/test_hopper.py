@@ -90,8 +90,10 @@ def test_deterministic_gradients_over_long_walks(dim):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_fp32_keeps_its_accuracy_over_a_long_walk(dim):
     q, k, v = make_qkv(1, 1, 300, 40_000, dim, dtype=FP32)
-    forward, _ = check(q, k, v + 3)  # with a mean, a bias in the rounding adds up
+    forward, _ = check(q, k, v)
     assert forward.parts == 3
+    # With a mean in `v`, a bias in the rounding would add up. dq then cancels by more than PyTorch's own fp32 can bear.
+    check_attention(q, k, v + 3, frozen=["q"], backend="triton")
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(7, 21), (20, 72)])
