@@ -15,10 +15,14 @@ if not (Path(__file__).parent / "kernels").is_dir():
 if "triton" not in sys.modules and torch.cuda.device_count() == 0:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from flashgpt.huggingface.registration import register_transformers
 from flashgpt.kernels.adapters.arrays import online_softmax_step, tiled_attention
+from flashgpt.kernels.adapters.flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func
 from flashgpt.kernels.adapters.functions import FlashAttentionTiled, FlashAttentionTriton
 from flashgpt.kernels.adapters.fused_qkv import self_attention
+from flashgpt.kernels.adapters.kv_cache import flash_attn_with_kvcache
 from flashgpt.kernels.adapters.prefill import context_attention_fwd
+from flashgpt.kernels.adapters.pytorch import scaled_dot_product_attention
 from flashgpt.kernels.alibi import alibi_slopes
 from flashgpt.kernels.attention import attention, attention_kernel
 from flashgpt.kernels.problem import UnsupportedError
@@ -33,8 +37,14 @@ __all__ = [
     "attention",
     "attention_kernel",
     "context_attention_fwd",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "online_softmax_step",
     "qk_scores",
+    "register_transformers",
+    "scaled_dot_product_attention",
     "scaled_softmax",
     "scaled_softmax_backward",
     "scaled_softmax_forward",

@@ -1,1 +1,1 @@
-"""To and from Hugging Face's formats. `transformers` takes seconds to import, so that waits until it is used."""
+"""Hugging Face's `transformers`: our attention in its models, and its weights, configs and tokenizers in and out."""

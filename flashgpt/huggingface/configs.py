@@ -3,7 +3,7 @@
 from typing import Any
 
 from flashgpt.errors import UserError
-from flashgpt.huggingface.hub import quiet_transformers
+from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.model import GPTConfig
 
 # Our keys, and theirs for the same thing.

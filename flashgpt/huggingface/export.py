@@ -8,7 +8,7 @@ from flashgpt.atomic import atomic_folder
 from flashgpt.config.schema import ExportConfig
 from flashgpt.errors import UserError
 from flashgpt.huggingface.configs import config_for_transformers
-from flashgpt.huggingface.hub import quiet_transformers
+from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.huggingface.tokenizer import tokenizer_for_transformers
 from flashgpt.huggingface.weights import copy_weights
 from flashgpt.terminal import make_console, printable

@@ -2,10 +2,10 @@
 
 import re
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from flashgpt.errors import UserError
+from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.outputs import DEFAULT_ROOT
 
 HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+", re.ASCII)
@@ -17,18 +17,11 @@ def is_hub_name(name: str) -> bool:
     return match is not None and match[1] != DEFAULT_ROOT.name and not Path(match[1]).exists()
 
 
-def quiet_transformers() -> ModuleType:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
 def load(auto_class: str, name: str, **options: Any) -> Any:
     """Code that comes with a model is never run."""
     source = name if is_hub_name(name) else Path(name).expanduser()
+    transformers = quiet_transformers()
     try:
-        return getattr(quiet_transformers(), auto_class).from_pretrained(source, trust_remote_code=False, **options)
+        return getattr(transformers, auto_class).from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub, its HTTP client and every file's parser have classes of their own
         raise UserError(f"cannot load '{name}': {str(error).strip().partition(chr(10))[0]}") from error

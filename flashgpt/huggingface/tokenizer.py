@@ -8,7 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from flashgpt.data.tokenizers import CharacterTokenizer, HuggingFaceTokenizer, Tokenizer
 from flashgpt.errors import UserError
-from flashgpt.huggingface.hub import is_hub_name, load, quiet_transformers
+from flashgpt.huggingface.hub import is_hub_name, load
+from flashgpt.huggingface.library import quiet_transformers
 
 END_OF_TEXT = "<|endoftext|>"
 SEPARATOR_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
