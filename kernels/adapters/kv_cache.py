@@ -1,29 +1,19 @@
 """FlashAttention-2's decoding call, which appends to a cache in place and attends to it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashgpt.kernels import autograd
+from flashgpt.kernels.adapters.cache_slots import find_slots, places_from
 from flashgpt.kernels.adapters.flash_attn import heads_first, refuse_paging, score_options
 from flashgpt.kernels.adapters.rotary import checked_tables, rotate
-from flashgpt.kernels.arguments import build_problem, per_sequence
+from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.attention import choose_backend
-from flashgpt.kernels.checks import as_flag, as_integer, check_shape, check_tensor, check_values
-from flashgpt.kernels.operators import define_operator
+from flashgpt.kernels.checks import as_flag, check_shape, check_tensor
 from flashgpt.kernels.problem import Problem, UnsupportedError
-from flashgpt.kernels.runtime import is_free_to_read, without_autocast
-
-_FULL = "the cache is full: cache_seqlens and the new tokens must fit in its slots, and in the rotary tables if any"
-
-
-class Slots(NamedTuple):
-    """Where each sequence lives in the cache, before anything is appended."""
-
-    lengths: Tensor
-    rows: Tensor | None
-    leftpad: Tensor | None
+from flashgpt.kernels.runtime import without_autocast
 
 
 def flash_attn_with_kvcache(
@@ -71,17 +61,16 @@ def flash_attn_with_kvcache(
         tables = checked_tables(rotary_cos, rotary_sin, rotary_interleaved, q)
         query_places = q.shape[1] if problem.left is not None or problem.right is not None else 1
         room = min(room, tables.cos.shape[0] - max(new, query_places))
-    slots = _slots(cache_seqlens, cache_batch_idx, cache_leftpad, room, q)
-    is_checked = cache_batch_idx is None and cache_leftpad is None and not isinstance(cache_seqlens, Tensor)
+    slots = find_slots(cache_seqlens, cache_batch_idx, cache_leftpad, q, k_cache.shape[0], room, appends)
 
     with torch.no_grad():
-        if k is not None:
+        if k is not None and v is not None:
+            places = places_from(slots.lengths, new)
             if rotates:
-                k = rotate(k, tables, _places(slots.lengths, new))
-                problem = problem._replace(q=rotate(q, tables, _places(slots.lengths, query_places)).transpose(1, 2))
-            _append(k_cache, v_cache, k, v, *slots, None if is_checked else room)
-        elif slots.rows is not None or is_free_to_read(q):  # otherwise the kernels check
-            _check_slots(slots, k_cache.shape[0], room, wait=is_free_to_read(q))
+                q, k = rotate(q, tables, places_from(slots.lengths, query_places)), rotate(k, tables, places)
+                problem = problem._replace(q=q.transpose(1, 2))
+            rows = torch.arange(q.shape[0], device=q.device) if slots.rows is None else slots.rows
+            k_cache[rows[:, None], places], v_cache[rows[:, None], places] = k, v
 
         backend = choose_backend("auto", problem)
         problem = problem._replace(kv_starts=slots.leftpad, kv_lengths=slots.lengths + new if new else slots.lengths)
@@ -112,46 +101,6 @@ def _count_new_tokens(k: Any, v: Any, q: Tensor, k_cache: Tensor, v_cache: Tenso
     return k.shape[1]
 
 
-def _slots(lengths: int | Tensor | None, rows: Tensor | None, leftpad: Tensor | None, room: int, q: Tensor) -> Slots:
-    batch = q.shape[0]
-    if not isinstance(lengths, Tensor):
-        if (length := room if lengths is None else as_integer("cache_seqlens", lengths, 0)) > room:
-            raise ValueError(_FULL)
-        lengths = q.new_full((batch,), length, dtype=torch.int32)
-    return Slots(
-        per_sequence("cache_seqlens", lengths, q, batch),
-        None if rows is None else per_sequence("cache_batch_idx", rows, q, batch),
-        None if leftpad is None else per_sequence("cache_leftpad", leftpad, q, batch),
-    )
-
-
-def _check_slots(slots: Slots, cache_rows: int, room: int, *, wait: bool) -> None:
-    lengths, rows, leftpad = (x.cpu() if wait and x is not None else x for x in slots)
-    check_values(lengths >= 0, "cache_seqlens must not be negative", wait=wait)
-    check_values(lengths <= room, _FULL, wait=wait)
-    if rows is not None:
-        check_values((rows >= 0) & (rows < cache_rows), "cache_batch_idx must name rows of the cache", wait=wait)
-    if leftpad is not None:
-        check_values((leftpad >= 0) & (leftpad <= lengths), "cache_leftpad must be from 0 to cache_seqlens", wait=wait)
-
-
-def _places(starts: Tensor, count: int) -> Tensor:
-    return starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def _check_and_write(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Tensor, rows: Tensor | None,
-    leftpad: Tensor | None, room: int | None,
-) -> None:  # fmt: skip
-    """An operator, so that compiled code too checks before it writes. `room` is None if the check has been made."""
-    if room is not None:  # a failed assertion would take the whole cache down with the CUDA context, so this waits
-        is_captured = k.is_cuda and torch.cuda.is_current_stream_capturing()
-        _check_slots(Slots(lengths, rows, leftpad), k_cache.shape[0], room, wait=not is_captured)
-    rows = torch.arange(k.shape[0], device=k.device) if rows is None else rows
-    index = rows[:, None], _places(lengths, k.shape[1])
-    k_cache[index], v_cache[index] = k, v
-
-
 def _in_rows(problem: Problem, k_cache: Tensor, v_cache: Tensor, rows: Tensor, backend: str) -> Problem:
     """The problem with each sequence's keys and values taken from its row of the cache."""
     capacity = k_cache.shape[1]
@@ -162,14 +111,3 @@ def _in_rows(problem: Problem, k_cache: Tensor, v_cache: Tensor, rows: Tensor, b
     offsets = rows * capacity
     starts, ends = (offsets if x is None else offsets + x for x in (problem.kv_starts, problem.kv_lengths))
     return problem._replace(k=k, v=v, kv_starts=starts, kv_lengths=ends, max_keys=k.shape[2])
-
-
-_append = define_operator(
-    "append_to_cache",
-    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? rows, Tensor? leftpad,"
-    " SymInt? room) -> ()",
-    _check_and_write,
-    lambda *inputs: None,
-    operands=4,
-    writes=["k_cache", "v_cache"],
-)

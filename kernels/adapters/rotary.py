@@ -17,16 +17,15 @@ class Tables(NamedTuple):
 def checked_tables(cos: Any, sin: Any, interleaved: bool, q: Tensor) -> Tables:
     check_tensor("rotary_cos", cos, FLOATS, q.device)
     check_tensor("rotary_sin", sin, FLOATS, q.device)
-    if cos.ndim != 2 or cos.shape[0] == 0 or 2 * cos.shape[1] > q.shape[3]:
+    if cos.ndim != 2 or 2 * cos.shape[1] > q.shape[3]:
         raise ValueError(f"rotary_cos must have shape (positions, at most {q.shape[3] // 2}), got {tuple(cos.shape)}")
     check_shape("rotary_sin", sin, "like rotary_cos", cos.shape)
     return Tables(cos, sin, as_flag("rotary_interleaved", interleaved))
 
 
 def rotate(x: Tensor, tables: Tables, positions: Tensor) -> Tensor:
-    """`x` is (batch, seq, heads, dim). The caller rejects positions beyond the tables, but may do so afterwards."""
-    length, pairs = tables.cos.shape
-    positions, wide = positions.clamp(0, length - 1), torch.promote_types(x.dtype, torch.float32)
+    """`x` is (batch, seq, heads, dim), and `positions` is (batch, seq or 1)."""
+    pairs, wide = tables.cos.shape[1], torch.promote_types(x.dtype, torch.float32)
     cos, sin = (table[positions].unsqueeze(2).to(wide) for table in (tables.cos, tables.sin))
     if tables.interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
