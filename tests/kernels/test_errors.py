@@ -132,7 +132,7 @@ import torch, flashgpt
 x = torch.ones(4, 8, requires_grad=True)
 for backend in ("auto", "naive", "tiled", "sdpa"):
     flashgpt.attention(x, x, x, backend=backend).sum().backward()
-assert not {"hydra", "wandb"} & set(sys.modules)
+assert not {"hydra", "wandb", "transformers"} & set(sys.modules)
 flashgpt.attention(x, x, x, backend="triton")
 """
     assert "UnsupportedError: Triton is not installed" in run_python(code).stderr.splitlines()[-1]
