@@ -12,7 +12,7 @@ SOURCES = {
     for folder, base in (("flashgpt", ROOT / "flashgpt"), ("model", ROOT), ("kernels", ROOT))
     for path in (ROOT / folder).rglob("*.py")
 }
-# From the top down: a module imports from its own layer and those below it. Its layer is the longest name it starts with.
+# From the top down. A module is in the layer with the longest name that its own starts with.
 LAYERS = ["flashgpt", "flashgpt.model", "flashgpt.kernels.adapters", "flashgpt.kernels"]
 ONLY_AT_THE_TOP = {"hydra", "omegaconf", "wandb", "transformers", "tokenizers"}
 
