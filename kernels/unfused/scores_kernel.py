@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.runtime import dot_precision, interpreter_mangles
 
 
@@ -18,7 +19,7 @@ def forward(q: Tensor, k: Tensor, scale: float) -> Tensor:
         return scores
     # Writing the scores takes most of the time, so tiles are small enough for several programs to overlap on an SM.
     rows, columns, depth = (128, 64, 32) if q.dtype == torch.float32 or dim <= 32 else (128, 128, 64)
-    programs = batch * heads * -(-queries // rows) * -(-keys // columns)
+    programs = batch * heads * cdiv(queries, rows) * cdiv(keys, columns)
     precision = dot_precision(q.dtype, q.is_cuda and not torch.version.hip)
     with torch.cuda.device(q.get_device()):
         _scores_kernel[(programs,)](

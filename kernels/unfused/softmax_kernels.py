@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.launch import cdiv, padded
 from flashgpt.kernels.runtime import interpreter_mangles, is_interpreted
 
 _LONGEST_IN_REGISTERS = 16384
@@ -49,10 +50,10 @@ def backward(dy: Tensor, y: Tensor, scale: float) -> Tensor:
 
 def choose_tiling(rows: int, length: int) -> tuple[tuple[int], dict[str, int]]:
     fits = length <= _LONGEST_IN_REGISTERS
-    block = max(16, 1 << (length - 1).bit_length()) if fits else _LONG_ROW_BLOCK
+    block = padded(length) if fits else _LONG_ROW_BLOCK
     rows_each = max(1, (_INTERPRETED_PROGRAM_ELEMENTS if is_interpreted() else _PROGRAM_ELEMENTS) // block)
     warps = min(max(block // 512, 4), 16)
-    return (-(-rows // rows_each),), {"ROWS": rows_each, "BLOCK": block, "FITS": fits, "num_warps": warps}
+    return (cdiv(rows, rows_each),), {"ROWS": rows_each, "BLOCK": block, "FITS": fits, "num_warps": warps}
 
 
 @triton.jit(do_not_specialize=["rows"])
