@@ -41,12 +41,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """(batch, heads, seq, dim) in; (batch, seq, heads, dim) out, and no attention weights."""
-    for name, feature in REFUSED.items():
-        if others.get(name) is not None:
-            raise UnsupportedError(f"flashgpt does not support {feature} ({name}): use attn_implementation='eager'")
-    if others.get("output_attentions"):
-        raise UnsupportedError("flashgpt has no weights for output_attentions: use attn_implementation='eager'")
-
+    _refuse_unsupported(others, attention_mask is not None, query.shape[2])
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options = _visibility(attention_mask, query, key, causal, sliding_window)
     if others.get("cu_seq_lens_q") is not None and "cu_seqlens_q" not in options:
@@ -61,9 +56,21 @@ def attend(
         if "bias" in options:
             raise UnsupportedError("flashgpt takes packed sequences with a position bias only in a batch of one row")
         query, key, value = (x.transpose(0, 1).flatten(1, 2).unsqueeze(0) for x in (query, key, value))
-    scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
     out = attention(query, key, value, deterministic=deterministic or None, **scores, **options)
     return out.transpose(1, 2).contiguous().view(batch, queries, heads, value.shape[3]), None
+
+
+def _refuse_unsupported(arguments: dict[str, Any], has_mask: bool, queries: int) -> None:
+    for name, feature in REFUSED.items():
+        if arguments.get(name) is not None:
+            raise UnsupportedError(f"flashgpt does not support {feature} ({name}): use attn_implementation='eager'")
+    if arguments.get("output_attentions"):
+        raise UnsupportedError("flashgpt has no weights for output_attentions: use attn_implementation='eager'")
+    positions = arguments.get("position_ids")
+    if not has_mask and "cu_seq_lens_q" not in arguments and positions is not None and positions.shape == (queries, 2):
+        # Pixtral in transformers 5.17 leaves flash attention to tell its images apart by their patches' coordinates.
+        raise UnsupportedError("this model does not say where its images end: upgrade transformers")
 
 
 def _visibility(

@@ -30,14 +30,14 @@ NOT_RUN = {
 SHORTENED = {
     r"train.*(triton|init_from|steps=\d{4}|gpt2)": "train.steps=2 train.eval_windows=1 sample.tokens=2",
     r"compare(?!.*runs=)": "train.steps=2 train.eval_windows=1 train.context=16 compare.contexts=[]",
-    r"bench(?!.*redraw=)": "shapes=[1x2x64x32] peers=[] rounds=1",
+    r"bench\b(?!.*redraw=)": "shapes=[1x2x64x32] peers=[] rounds=1",
     r"benchmarks.adapters": "--length 8 --rounds 1",
 }
 
 
 @pytest.fixture
 def files():
-    lines = (ROOT / "LICENSE").read_text().splitlines(keepends=True) * 40
+    lines = [f"The square of {n} is {n * n}, and its cube is {n**3}.\n" for n in range(1000)]
     for folder in ("notes", "shards", "nanoGPT/data/shakespeare_char"):
         Path(folder).mkdir(parents=True)
     for name in ("book.txt", "another-book.txt", "notes/monday.md"):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, masking_utils
 
 import flashgpt
@@ -33,6 +34,7 @@ MODELS = {
     "modernbert": {"intermediate_size": 32, "local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
     "vit": {"intermediate_size": 32, "image_size": 20, "patch_size": 4},
+    "pixtral": {"intermediate_size": 32, "image_size": 20, "patch_size": 4},
 }
 DECODERS = ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"]
 HIDDEN = {"none": (), "left": range(7), "right": range(LENGTH - 9, LENGTH), "holes": (0, 4, 5, 11)}
@@ -208,6 +210,15 @@ def test_a_learned_position_bias_gets_its_gradient():
 
 def test_a_model_that_builds_no_mask():
     compare_passes(tiny("vit"), {"pixel_values": randn(2, 3, 20, 20)})
+
+
+def test_images_that_are_packed_in_a_row_stay_apart():
+    models, images = tiny("pixtral"), {"pixel_values": randn(2, 3, 20, 20), "image_sizes": [(20, 20), (12, 16)]}
+    try:
+        compare_passes(models, images)
+    except UnsupportedError as error:
+        assert "upgrade transformers" in str(error)
+        assert Version(transformers.__version__) < Version("5.27")
 
 
 def test_attention_dropout_applies_only_in_training(calls):
