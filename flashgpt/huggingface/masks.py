@@ -57,7 +57,7 @@ def describe_mask(
         options = _read_options(mask_function, attention_mask, shape, shift, kv_offset, device)
     if options is not None:
         return Visibility(shape, options)
-    sizes: Any = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    sizes: tuple[int, int, int, Any, int] = (batch_size, q_length, kv_length, q_offset, kv_offset)
     dense: Any = masking_utils.sdpa_mask(
         *sizes, mask_function, attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
     )

@@ -2,8 +2,10 @@
 
 import json
 import os
+import pickle
 import re
 import shlex
+import string
 import subprocess
 import sys
 import textwrap
@@ -42,11 +44,13 @@ def files():
         Path(folder).mkdir(parents=True)
     for name in ("book.txt", "another-book.txt", "notes/monday.md"):
         Path(name).write_text("".join(lines))
-    for name in ("train.jsonl", "val.jsonl"):
-        Path(name).write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    for name, part in (("train.jsonl", lines[:800]), ("val.jsonl", lines[800:])):
+        Path(name).write_text("".join(json.dumps({"text": line}) + "\n" for line in part))
     pq.write_table(pa.table({"content": lines}), "shards/0.parquet")
+    prepared, alphabet = Path("nanoGPT/data/shakespeare_char"), dict(enumerate(string.ascii_letters))
+    (prepared / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(alphabet), "itos": alphabet}))
     for name in ("train.bin", "val.bin"):
-        (np.arange(5000, dtype=np.uint16) % 65).tofile(f"nanoGPT/data/shakespeare_char/{name}")
+        (np.arange(5000, dtype=np.uint16) % len(alphabet)).tofile(prepared / name)
 
 
 @pytest.fixture
