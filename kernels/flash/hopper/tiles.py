@@ -49,6 +49,9 @@ class HopperTiles:
     # The forward pass
     keeps_max: bool = False  # inner steps keep the maximum that the edges found
     checked: bool = False  # inner steps cut corners, so a tile may have to be done again
+    # ptxas may hold the own rows' addresses from step to step. That takes registers, and ptxas 12.8 forgets to set them
+    # when two loops share them and the first may not run. The forward pass's first step always runs.
+    keeps_addresses: bool = False
     # The gradient of the queries
     finds_delta: bool = False
     # The gradients of keys and values
@@ -157,8 +160,8 @@ def forward_tiles(work: Workload) -> HopperTiles:
         tiles = HopperTiles(step=128, stages=3 if work.streams_matrix else 4, own_slots=2, in_registers=work.is_lean)
     if work.reads_matrix or (work.streams_matrix and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
-    checked = not (work.reads_matrix or work.streams_matrix)
-    return trimmed(replace(tiles, streams_matrix=work.streams_matrix, keeps_max=work.keeps_max, checked=checked), work)
+    tiles = replace(tiles, streams_matrix=work.streams_matrix, keeps_max=work.keeps_max, keeps_addresses=work.dim < 256)
+    return trimmed(replace(tiles, checked=not (work.reads_matrix or work.streams_matrix)), work)
 
 
 def trimmed(tiles: HopperTiles, work: Workload) -> HopperTiles:

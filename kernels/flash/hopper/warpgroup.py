@@ -78,9 +78,8 @@ def own_rows(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.conste
         return task.operands
     else:
         slot = slot_of(context.own, task.count * TILES.groups) + GROUP
-        if TILES.by_keys or TILES.parts > 1 or context.own.buffers[0].shape[2] > 128:
-            # A zero that the compiler cannot see, or it would spend scarce registers on every operand's address.
-            slot += streamed >> 31
+        if not TILES.keeps_addresses:
+            slot += streamed >> 31  # a zero that the compiler cannot see
         return operands_in(context.own, slot)
 
 

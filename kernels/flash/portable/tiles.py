@@ -61,8 +61,8 @@ def portable_tiles(
     """`reads_matrix` says that a bias or a mask is loaded with each step."""
     dim, value_dim = padded(dim), padded(value_dim)
     width = max(dim, value_dim, 64)
-    # Ampere's matrix instructions, where the newer ones go wrong. On Hopper, ptxas 12.8 drops operand addresses when
-    # blocks of different shapes take turns in one buffer; on Blackwell, the parts of fp32 overflow tensor memory.
+    # Ampere's matrix instructions, where the newer ones go wrong. On Hopper, ptxas 12.8 drops operand addresses that
+    # two loops share; on Blackwell, the parts of fp32 overflow tensor memory.
     arch = "sm80" if platform.is_hopper or (platform.arch.startswith("sm_10") and dtype == torch.float32) else None
 
     def fitted(rows: int, step: int, warps: int, kept: int, streamed: int = 0) -> PortableTiles:
@@ -81,7 +81,7 @@ def portable_tiles(
     forward, decode = (fitted(*shape, kept=1) for shape in shapes[:2])
     queries, keys = (fitted(*shape, kept=2) for shape in shapes[2:4])
     bias = fitted(*shapes[4], kept=0, streamed=2)
-    if platform.is_hopper and dtype.itemsize == 2 and dim == value_dim:  # all of this kernel's blocks are alike
+    if platform.is_hopper and dtype.itemsize == 2 and dim == value_dim:  # it has one loop, and blocks that are alike
         bias = replace(bias, arch=None)
     if platform.is_rdna and width == 128:  # its waves have half the lanes, and so half the registers
         forward = replace(forward, step=32)

@@ -16,6 +16,7 @@ from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.backends.dropout import draw_seed
 from flashgpt.kernels.flash import recording
 from flashgpt.kernels.passes import empty_gradients
+from tests.kernels.flash import sass
 from tests.kernels.flash.platforms import PLATFORMS
 
 LAUNCH_SETTINGS = 9  # the arguments of a launcher that come before the kernel's
@@ -39,13 +40,24 @@ def absent_launcher(source, metadata):
     return launch
 
 
-def make_problem(dtype, dim, length=4096, queries=None, every_option=False, **options):
+def make_problem(dtype, dim, length=4096, queries=None, on=(), **options):
+    """`on` names options that are tensors, or that need no particular value."""
     q, k = (torch.empty(1, 2, n, dim, dtype=getattr(torch, dtype)) for n in (queries or length, length))
-    if every_option:
-        offsets, pairs = torch.tensor([0, length]), torch.empty(1, 2, length, length)
-        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "kv_lengths": offsets[1:], "window": (99, 9)}
-        options |= {"bias": pairs, "mask": pairs.bool(), "softcap": 9.0, "dropout": 0.1}
-        options |= {"alibi_slopes": torch.empty(2), "sinks": torch.empty(2)}
+    offsets, pairs = torch.tensor([0, length]), q.new_empty(1, 1, length, length)
+    settings = {
+        "packed": {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets},
+        "kv_lengths": {"kv_lengths": offsets[1:]},
+        "window": {"window": (99, 9)},
+        "bias": {"bias": pairs},
+        "mask": {"mask": torch.empty_like(pairs, dtype=torch.bool)},
+        "padding": {"mask": torch.empty(length, dtype=torch.bool)},
+        "softcap": {"softcap": 9.0},
+        "dropout": {"dropout": 0.1},
+        "alibi": {"alibi_slopes": torch.empty(2)},
+        "sinks": {"sinks": torch.empty(2)},
+    }
+    for name in on:
+        options |= settings[name]
     return build_problem(q, k, k, **options)._replace(seed=draw_seed(q.device))
 
 
@@ -53,15 +65,16 @@ def compile_cases(platform, cases):
     compiled, prepare = [], recording.Launch
 
     def prepare_and_describe(binary, *arguments):
-        kernel, sass = binary.src.fn.fn, binary.asm["sass"] if platform.is_hopper else ""
+        kernel, code = binary.src.fn.fn, sass.disassemble(binary.asm["cubin"]) if platform.is_hopper else []
         compiled.append(
             {
                 "case": case,
                 "kernel": f"{kernel.__module__.split('.')[3]}.{kernel.__name__}",
                 "shared": binary.metadata.shared,
                 "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
-                "async_products": sass.count("HGMMA"),
-                "waits": sass.count("WARPGROUP.DEPBAR"),
+                "async_products": sum(opcode.startswith("HGMMA") for _, opcode, _ in code),
+                "waits": sum(opcode.startswith("WARPGROUP.DEPBAR") for _, opcode, _ in code),
+                "unset_registers": sass.reads_of_unset_registers(code) if code else [],
             }
         )
         return prepare(binary, *arguments)

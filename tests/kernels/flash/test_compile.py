@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,10 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.kernels.flash.platforms import PLATFORMS
+from tests.kernels.flash.sass import reads_of_unset_registers
 
 TENSOR_MEMORY_COLUMNS = 512
+EVERY_OPTION = ["packed", "kv_lengths", "window", "bias", "mask", "softcap", "dropout", "alibi", "sinks"]
 HOPPER_KERNELS = {"hopper.forward_kernel", "hopper.query_gradient_kernel", "hopper.key_gradient_kernel"}
 
 
@@ -31,6 +34,7 @@ def compile_for(arch, *cases):
     too_large = [k for k in kernels if k["shared"] > limit or k["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     assert not too_large
     for kernel in kernels:
+        assert not kernel["unset_registers"], kernel
         if kernel["kernel"] in HOPPER_KERNELS:  # short of registers, ptxas waits after every product
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
         elif kernel["kernel"] != "portable.bias_gradient_kernel":  # see `portable_tiles`
@@ -53,8 +57,33 @@ def test_the_hopper_kernels_compile_and_fit_in_fp32(dim):
 
 
 def test_the_hopper_kernels_compile_with_every_option():
-    kernels = compile_for("sm_90", {"dtype": "float16", "dim": 64, "length": 300, "every_option": True})
+    kernels = compile_for("sm_90", {"dtype": "float16", "dim": 64, "length": 300, "on": EVERY_OPTION})
     assert {"hopper.forward_kernel", "plan.plan_kernel", "portable.bias_gradient_kernel"} <= kernels
+
+
+def test_the_hopper_kernels_compile_for_padding_with_no_edge():
+    assert compile_for("sm_90", {"dtype": "bfloat16", "dim": 64, "on": ["padding"]}) >= HOPPER_KERNELS
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize("seed", range(16))
+def test_the_hopper_kernels_compile_with_any_options(seed):
+    draw = random.Random(seed)
+    case = {
+        "dtype": draw.choice(["bfloat16", "bfloat16", "float16", "float32"]),
+        "dim": draw.choice([32, 64, 64, 96, 128]),
+        "length": draw.choice([256, 2048, 8192]),
+        "causal": draw.random() < 0.5,
+        "on": draw.sample([*EVERY_OPTION, "padding"], draw.randrange(4)),
+    }
+    assert "hopper.key_gradient_kernel" in compile_for("sm_90", case)
+
+
+def test_a_register_that_only_one_path_sets_is_found():
+    setting = [("", "ULDC.64", f"UR{register}, c[0x0][0x0]") for register in (4, 6)]
+    product = ("", "HGMMA.64x64x16.F32", "R24, gdesc[UR4], R24")
+    assert not reads_of_unset_registers([*setting, product])
+    assert len(reads_of_unset_registers([("@P0 ", "BRA", "0x20"), *setting, product])) == 1
 
 
 def test_the_portable_kernels_fit_a_small_card():
@@ -69,7 +98,7 @@ def test_the_portable_kernels_fit_every_platform(arch, dtype):
     cases = [
         {"dtype": dtype, "dim": dim - 4 * (arch == "sm_90"), **kind}  # dims that Hopper's own kernels cannot address
         for dim in (64, 128, 256)
-        for kind in ({"length": 240}, {"queries": 1}, {"length": 240, "every_option": True})
+        for kind in ({"length": 240}, {"queries": 1}, {"length": 240, "on": EVERY_OPTION})
     ]
     kernels = compile_for(arch, *cases)
     assert {"portable.forward_kernel", "portable.decode_kernel", "portable.bias_gradient_kernel"} <= kernels
