@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 
 from flashgpt.errors import UserError
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Mark = float | torch.cuda.Event
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Hardware:
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
+    def mark(self) -> Mark:
+        """The moment at which the device finishes what is queued now. Unlike `clock`, this does not wait."""
+        if not self.is_gpu:
+            return self.clock()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
     def time(self, work: Callable[[], object], repeats: int = 1) -> float:
         """Mean seconds a call, over calls that are queued back to back."""
         start = self.clock()
@@ -86,6 +95,14 @@ class Hardware:
         import resource  # psutil has no peak on other systems
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def seconds_between(start: Mark, end: Mark) -> float:
+    """Waits until the device has reached `end`, but not for what was queued later."""
+    if isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event):
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+    return cast(float, end) - cast(float, start)
 
 
 @contextmanager

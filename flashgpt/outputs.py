@@ -18,6 +18,7 @@ CONFIG_FILE = "config.yaml"
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = "sample.txt"
+TRACE_FILE = "trace.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
@@ -27,6 +28,7 @@ ALL_FILES = (
     RUN_FILE,
     METRICS_FILE,
     SAMPLE_FILE,
+    TRACE_FILE,
     CHECKPOINTS_FOLDER,
     REPORT_FILE,
     PAGE_FILE,

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import passes
 from flashgpt.kernels.operators import define_operator
-from flashgpt.kernels.problem import Gradients, Problem
+from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -26,6 +27,11 @@ _DIFFERENTIABLE = 5  # and of those, q, k, v, bias and sinks
 def attend(backend: str, problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, both differentiable."""
     return _attention(*problem, backend)
+
+
+def attend_fused(qkv: Tensor, backend: str, problem: Problem) -> Tensor:
+    """The output, where `q`, `k` and `v` share out the heads of `qkv`. For plain eager calls with no bias."""
+    return _FusedAttention.apply(qkv, problem.sinks, backend, problem)
 
 
 def attend_into(out: Tensor, backend: str, problem: Problem) -> None:
@@ -83,6 +89,26 @@ def _allocate_gradients(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, bias_grad: bool, backend: str, *problem: Any
 ) -> Gradients:
     return passes.empty_gradients(Problem(*problem), bias_grad)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """The three gradients are written side by side, where autograd would copy them together."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, sinks: Tensor | None, backend: str, problem: Problem) -> Tensor:
+        out, lse = passes.forward(backend, problem)
+        ctx.save_for_backward(qkv, out, lse, *problem[:_TENSORS])
+        ctx.settings, ctx.backend = problem[_TENSORS:], backend
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, out, lse, *tensors = ctx.saved_tensors
+        problem, dqkv = Problem(*tensors, *ctx.settings), empty_in_order_of(qkv, qkv.shape[3])
+        parts = dqkv.split([x.shape[1] for x in problem[:3]], dim=1)
+        delta = passes.backward(ctx.backend, problem, out, lse, dout, None, False, into=parts).delta
+        return dqkv, None if problem.sinks is None else passes.sinks_gradient(problem.sinks, lse, delta), None, None
 
 
 _attention = define_operator(

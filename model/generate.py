@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashgpt.model.cache import KVCache
 from flashgpt.model.gpt import GPT
+from flashgpt.model.replay import Replayer
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,22 @@ def generate(
     generator = torch.Generator(device).manual_seed(seed)
     cache = KVCache(min(context, len(prompt) + count), 1, device)
     tokens = list(prompt)
-    for _ in range(count):
-        if use_cache and len(tokens) <= context:
-            features = model.features(torch.tensor([tokens[cache.used :]], device=device), cache=cache)
-        else:  # once the window slides, every token in it has a new past, and nothing cached holds
-            features = model.features(torch.tensor([tokens[-context:]], device=device))
-        probabilities = sampler.probabilities(model.logits(features[0, -1]))
+
+    def predict(window: Tensor, cache: KVCache | None = None) -> Tensor:
+        return sampler.probabilities(model.logits(model.features(window, cache=cache)[0, -1]))
+
+    def decode(unread: Tensor) -> Tensor:
+        cache.used = len(tokens) - unread.shape[1]  # a replay moves on only the lengths on the device
+        return predict(unread, cache)
+
+    # One token after the cache, or one whole window: each is the same kernels every time.
+    decoder, slider = Replayer(device), Replayer(device)
+    for made in range(count):
+        if len(tokens) > context:  # once the window slides, every token in it has a new past, and nothing cached holds
+            probabilities = slider.run(predict, torch.tensor([tokens[-context:]], device=device))
+        elif use_cache and made:
+            probabilities = decoder.run(decode, torch.tensor([tokens[-1:]], device=device))
+        else:
+            probabilities = predict(torch.tensor([tokens], device=device), cache if use_cache else None)
         tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
         yield tokens[-1]

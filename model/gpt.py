@@ -1,27 +1,28 @@
 """A decoder-only transformer, in GPT-2's form, Llama's, or any mixture of them."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from flashgpt.kernels.fused.linear import product_dtype
+from flashgpt.kernels.fused.loss import linear_cross_entropy
 from flashgpt.model.cache import KVCache
 from flashgpt.model.config import AttentionConfig, GPTConfig
-from flashgpt.model.layers import Block, SelfAttention, build_norm
+from flashgpt.model.layers import AddAndNorm, Block, SelfAttention
 from flashgpt.model.placement import Documents, Placement, Rotation
 
 INIT_STD = 0.02
-NO_TARGET = -100  # a target that is left out of the loss
 
 
 class GPT(nn.Module):
     def __init__(
         self, config: GPTConfig, vocab_size: int, attention: AttentionConfig | None = None, *, recompute: bool = False
     ) -> None:
-        """With `recompute`, a block keeps only its input for the backward pass, and runs again there."""
+        """With `recompute`, a block keeps only its inputs for the backward pass, and runs again there."""
         super().__init__()
         self.config = config
         self.recompute = recompute
@@ -29,9 +30,8 @@ class GPT(nn.Module):
         attention = attention or AttentionConfig()
         self.token_embedding = nn.Embedding(vocab_size, config.width)
         self.position_embedding = nn.Embedding(config.context, config.width) if config.positions == "learned" else None
-        self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, attention, layer) for layer in range(config.layers))
-        self.norm = build_norm(config)
+        self.norm = AddAndNorm(config)
         self.head = None if config.tie_embeddings else nn.Linear(config.width, vocab_size, bias=False)
 
         # Each block adds to the residual stream twice; smaller output weights keep its size independent of depth.
@@ -48,18 +48,20 @@ class GPT(nn.Module):
         Given `targets`, the result is their cross-entropy instead. It is a sum, which adds up over the parts of a
         batch whatever their sizes. Given `documents`, attention and positions stay within each.
         """
-        logits = self.logits(self.features(tokens, documents))
-        if targets is None:
-            return logits
-        logits = rearrange(logits, "batch seq vocab -> (batch seq) vocab").to(self.exact_dtype)
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=NO_TARGET, reduction="sum")
+        features = self.features(tokens, documents)
+        return self.logits(features) if targets is None else linear_cross_entropy(features, self.output_weight, targets)
 
     def features(self, tokens: Tensor, documents: Documents | None = None, cache: KVCache | None = None) -> Tensor:
         """With a `cache`, `tokens` follow those in it, and are added to it."""
-        x, place = self.embed(tokens, documents, cache)
+        update, place = self.embed(tokens, documents, cache)
+        if product_dtype(update) == torch.bfloat16:  # it has the range for the residual stream, which fp16 lacks
+            update = update.bfloat16()
+        stream = torch.zeros_like(update)
         for block in self.blocks:
-            x = checkpoint(block, x, place, use_reentrant=False) if self.recompute else block(x, place)
-        return self.norm(x)
+            run = partial(checkpoint, block, use_reentrant=False) if self.recompute else block
+            stream, update = run(stream, update, place)
+        _, features = self.norm(stream, update)
+        return features
 
     def embed(self, tokens: Tensor, documents: Documents | None, cache: KVCache | None) -> tuple[Tensor, Placement]:
         config, length = self.config, tokens.shape[1]
@@ -74,8 +76,10 @@ class GPT(nn.Module):
         if self.position_embedding is not None:
             x = x + self.position_embedding(positions)
         if config.positions == "rope":
-            rotation = Rotation.at(positions, config.head_dim, config.rope_theta, self.exact_dtype)
-        return self.dropout(x), Placement(positions, rotation, documents, cache)
+            rotation = Rotation.at(
+                positions, config.head_dim, config.rope_theta, torch.promote_types(x.dtype, torch.float32)
+            )
+        return x, Placement(positions, rotation, documents, cache)
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.output_weight)
@@ -83,11 +87,6 @@ class GPT(nn.Module):
     @property
     def output_weight(self) -> Tensor:
         return (self.token_embedding if self.head is None else self.head).weight
-
-    @property
-    def exact_dtype(self) -> torch.dtype:
-        """For what 16 bits are too coarse for: angles and the loss."""
-        return torch.promote_types(self.output_weight.dtype, torch.float32)
 
     def attention_kernel(self, tokens: Tensor, documents: Documents | None = None) -> str:
         """The name of the kernel that `forward` runs, in the mode and under the autocast in force."""

@@ -1,4 +1,4 @@
-"""The transformer block and its two halves."""
+"""The transformer block and its parts."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,16 +8,35 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from flashgpt.kernels.adapters.fused_qkv import fused_attention, split_heads
 from flashgpt.kernels.alibi import alibi_slopes
 from flashgpt.kernels.attention import attention, attention_kernel
+from flashgpt.kernels.fused.linear import linear
+from flashgpt.kernels.fused.mlp import gelu_mlp
+from flashgpt.kernels.fused.norm import add_and_norm
+from flashgpt.kernels.fused.rotary import rotate
 from flashgpt.model.config import AttentionConfig, GPTConfig
 from flashgpt.model.placement import Placement
 
 
-def build_norm(config: GPTConfig) -> nn.Module:
-    if config.norm == "rms":
-        return nn.RMSNorm(config.width, config.norm_eps)
-    return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class AddAndNorm(nn.Module):
+    """Adds an update to the residual stream, through dropout. Returns the new stream, and its norm."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.center = config.norm == "layer"
+        self.weight = nn.Parameter(torch.ones(config.width))
+        self.bias = nn.Parameter(torch.zeros(config.width)) if config.bias and self.center else None
+
+    def forward(self, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        dropout = self.config.dropout if self.training else 0.0
+        return add_and_norm(stream, update, self.weight, self.bias, self.config.norm_eps, self.center, dropout)
 
 
 class SelfAttention(nn.Module):
@@ -25,45 +44,47 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.config = config
         self.layer = layer
-        self.options: dict[str, Any] = {
+        self.key_heads = config.kv_heads or config.heads
+        self.settings: dict[str, Any] = {
             "causal": True,
             "window": (config.window - 1 if config.window else None, None),
             "softcap": config.softcap,
             **asdict(attention_config),
         }
-        self.qkv = nn.Linear(config.width, sum(config.qkv_widths), bias=config.bias)
-        self.out = nn.Linear(config.width, config.width, bias=config.bias)
+        self.qkv = Linear(config.width, sum(config.qkv_widths), bias=config.bias)
+        self.out = Linear(config.width, config.width, bias=config.bias)
         self.sinks = nn.Parameter(torch.zeros(config.heads)) if config.sinks else None
         self.register_buffer("slopes", alibi_slopes(config.heads) if config.alibi else None, persistent=False)
 
     def forward(self, x: Tensor, place: Placement) -> Tensor:
-        y = attention(**self.arguments(x, place))
+        qkv, options = self.project(x, place), self.options(x, place)
+        if place.cache:
+            q, k, v = split_heads(qkv, self.key_heads)
+            k, v = place.cache.store(self.layer, place.positions, k, v)
+            y = attention(q, k, v, kv_lengths=place.cache.lengths, align="bottom_right", **options)
+        else:
+            y = fused_attention(qkv, self.key_heads, **options)
         return self.out(rearrange(y, "batch head seq dim -> batch seq (head dim)").reshape(x.shape))
 
-    def arguments(self, x: Tensor, place: Placement) -> dict[str, Any]:
-        """For `attention`. Queries, keys and values are views of one product: the kernels read strides."""
-        q, k, v = (
-            rearrange(part, "batch seq (head dim) -> batch seq head dim", dim=self.config.head_dim)
-            for part in self.qkv(x).split(self.config.qkv_widths, dim=-1)
-        )
+    def project(self, x: Tensor, place: Placement) -> Tensor:
+        """The heads of the queries, the keys and the values, as one view of one product: the kernels read strides."""
+        qkv = rearrange(self.qkv(x), "batch seq (head dim) -> batch seq head dim", dim=self.config.head_dim)
         if place.rotation:
-            q, k = place.rotation.apply(q), place.rotation.apply(k)
+            qkv = rotate(qkv, place.rotation.cos, place.rotation.sin, self.config.heads + self.key_heads)
         layout = "1 head (batch seq) dim" if place.documents else "batch head seq dim"
-        q, k, v = (rearrange(part, f"batch seq head dim -> {layout}") for part in (q, k, v))
+        return rearrange(qkv, f"batch seq head dim -> {layout}")
 
+    def options(self, x: Tensor, place: Placement) -> dict[str, Any]:
         dropout = self.config.attention_dropout if self.training else 0.0
-        options = {**self.options, "alibi_slopes": self.slopes, "sinks": self.sinks, "dropout": dropout}
+        options = {**self.settings, "alibi_slopes": self.slopes, "sinks": self.sinks, "dropout": dropout}
         if place.documents:
             offsets, longest = place.documents.offsets, x.shape[1]
             options.update(cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest, max_seqlen_k=longest)
-        if place.cache:
-            k, v = place.cache.store(self.layer, place.positions, k, v)
-            options.update(kv_lengths=place.cache.lengths, align="bottom_right")
-        return {"q": q, "k": k, "v": v, **options}
+        return options
 
     def kernel(self, x: Tensor, place: Placement) -> str:
-        """The name of the kernel that `forward` runs."""
-        return attention_kernel(**self.arguments(x, place))
+        """The name of the kernel that `forward` runs without a cache."""
+        return attention_kernel(*split_heads(self.project(x, place), self.key_heads), **self.options(x, place))
 
 
 class MLP(nn.Module):
@@ -71,25 +92,28 @@ class MLP(nn.Module):
         super().__init__()
         self.activation = config.activation
         branches = 2 if config.activation == "swiglu" else 1
-        self.up = nn.Linear(config.width, branches * config.hidden_width, bias=config.bias)
-        self.out = nn.Linear(config.hidden_width, config.width, bias=config.bias)
+        self.up = Linear(config.width, branches * config.hidden_width, bias=config.bias)
+        self.out = Linear(config.hidden_width, config.width, bias=config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
             gate, value = self.up(x).chunk(2, dim=-1)
             return self.out(F.silu(gate) * value)
-        return self.out(F.gelu(self.up(x), approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+        approximate = "tanh" if self.activation == "gelu_tanh" else "none"
+        return gelu_mlp(x, self.up.weight, self.up.bias, self.out.weight, self.out.bias, approximate)
 
 
 class Block(nn.Module):
+    """Takes and returns the residual stream with an update that is yet to be added, which the next norm does."""
+
     def __init__(self, config: GPTConfig, attention_config: AttentionConfig, layer: int) -> None:
         super().__init__()
-        self.attention_norm = build_norm(config)
+        self.attention_norm = AddAndNorm(config)
         self.attention = SelfAttention(config, attention_config, layer)
-        self.mlp_norm = build_norm(config)
+        self.mlp_norm = AddAndNorm(config)
         self.mlp = MLP(config)
-        self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, place: Placement) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), place))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+    def forward(self, stream: Tensor, update: Tensor, place: Placement) -> tuple[Tensor, Tensor]:
+        stream, x = self.attention_norm(stream, update)
+        stream, x = self.mlp_norm(stream, self.attention(x, place))
+        return stream, self.mlp(x)

@@ -16,7 +16,7 @@ class Documents(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Rotary position embedding. Component `i` of a head pairs with `i + dim / 2`, as in Llama's published weights."""
+    """The angles of rotary position embedding: `dim / 2` for each position."""
 
     cos: Tensor
     sin: Tensor
@@ -24,13 +24,8 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: Tensor, dim: int, theta: float, dtype: torch.dtype) -> "Rotation":
         frequencies = 1 / theta ** (torch.arange(0, dim, 2, dtype=dtype, device=positions.device) / dim)
-        angles = positions[..., None, None] * frequencies
+        angles = positions[..., None] * frequencies
         return cls(angles.cos(), angles.sin())
-
-    def apply(self, x: Tensor) -> Tensor:
-        """`x` is `(batch, seq, head, dim)`."""
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1).to(x.dtype)
 
 
 class Placement(NamedTuple):

@@ -19,6 +19,7 @@ from flashgpt.training.trainer import Trainer
 
 SECONDS_PER_TIMING = 0.1
 TIMINGS = 3
+LONGEST_RECORDED_STEP = 0.15  # seconds; past it, longer contexts have so many kernels that recording takes too long
 
 
 class Outcome(StrEnum):
@@ -42,16 +43,18 @@ def measure_scaling(config: CompareConfig, corpus: Corpus, backend: str, kernel:
     """A point for each context. Batches shrink as contexts grow, so that only attention's share of a step changes."""
     contexts = sorted(set(config.compare.contexts))
     give_up = Outcome.INTERPRETED if kernel == INTERPRETER else None
+    seconds = 0.0
     for context in contexts:
         rows = contexts[-1] // context
         if give_up:
             yield ScalingPoint(backend, context, rows, give_up)
             continue
+        cuda_graph = config.train.cuda_graph and seconds < LONGEST_RECORDED_STEP
         sized = replace(
             config.with_backend(backend),
             model=replace(config.model, context=context),
             data=replace(config.data, document_mask=False),  # or short documents would hide the cost of a long context
-            train=replace(config.train, batch_size=rows, micro_batch_size=None, context=None),
+            train=replace(config.train, batch_size=rows, micro_batch_size=None, context=None, cuda_graph=cuda_graph),
         )
         _release_memory()
         try:
@@ -76,8 +79,8 @@ def _measure_step(trainer: Trainer, slow_step_seconds: float) -> tuple[float, in
     def step() -> None:
         trainer.step(batch, lr=0.0)
 
+    hardware.reset_peak_memory()  # a replay allocates nothing: its memory shows while the step is recorded
     step()  # compiles the kernels, and allocates the optimizer's state
-    hardware.reset_peak_memory()
     seconds = hardware.time(step)
     if seconds <= slow_step_seconds:
         repeats = max(1, round(SECONDS_PER_TIMING / seconds))

@@ -11,7 +11,7 @@ from flashgpt.errors import UserError
 from flashgpt.trained import open_trained
 
 # These belong to one launch, not to the run.
-NOT_INHERITED = {"out_dir", "resume", "train.stop_at"}
+NOT_INHERITED = {"out_dir", "resume", "train.stop_at", "profile"}
 # Trained weights keep their meaning when these change.
 FREE_MODEL_KEYS = {f"model.{name}" for name in ("context", "dropout", "attention_dropout", "window", "rope_theta")}
 
@@ -22,6 +22,8 @@ def from_checkpoint(values: Values, asked: set[str]) -> Values:
     fixed = {key: value for key, value in saved.items() if key.startswith("model.") or key == "data.tokenizer"}
     if changed := differences(fixed, merged):
         raise UserError(f"cannot resume with another model: {'; '.join(changed.values())}")
+    if (saved["optimizer.muon_lr"] is None) != (merged["optimizer.muon_lr"] is None):
+        raise UserError("cannot resume with another optimizer: init_from=RUN starts a new run from the same weights")
     return merged
 
 

@@ -79,13 +79,16 @@ class OptimizerConfig:
     beta2: float
     weight_decay: float
     clip: float | None
+    muon_lr: float | None = None  # None leaves the blocks' matrices to AdamW
+    muon_momentum: float = 0.95
 
     def __post_init__(self) -> None:
         _check_positive("optimizer.lr", self.lr)
         _check_positive("optimizer.clip", self.clip)
+        _check_positive("optimizer.muon_lr", self.muon_lr)
         for name in ("final_lr_ratio", "warmup_steps", "weight_decay"):
             _check_range(f"optimizer.{name}", getattr(self, name), 0)
-        for name in ("beta1", "beta2"):
+        for name in ("beta1", "beta2", "muon_momentum"):
             _check_range(f"optimizer.{name}", getattr(self, name), 0, below=1)
 
 
@@ -93,7 +96,7 @@ class OptimizerConfig:
 class LoopConfig:
     steps: int
     batch_size: int  # rows in one update, over all ranks
-    log_every: int  # steps between waits for the device; every step is recorded all the same
+    log_every: int  # the steps over which speed is averaged; every step is recorded
     eval_every: int
     eval_windows: int
     micro_batch_size: int | None = None  # the most rows that a rank runs at once
@@ -105,6 +108,7 @@ class LoopConfig:
     parallel: str = "ddp"
     activation_checkpointing: bool = False
     deterministic: bool = False
+    cuda_graph: bool = True  # replays the step's kernels without Python, which changes no result
     peak_tflops: float | None = None  # what MFU is a share of; None measures a large matrix product
 
     def __post_init__(self) -> None:
@@ -164,10 +168,13 @@ class TrainConfig:
     out_dir: str | None = None  # None is a new folder under outputs/, or the folder that is resumed
     resume: str | None = None  # a run or a checkpoint to continue
     init_from: str | None = None  # a Hugging Face model, a run or a checkpoint whose weights start a new run
+    profile: bool = False  # writes a PyTorch trace of a few steps
 
     def __post_init__(self) -> None:
         _check_attention(self.attention)
         _check_range("seed", self.seed, 0, below=2**63)
+        if self.optimizer.muon_lr and self.train.parallel == "fsdp":
+            raise UserError("Muon needs whole matrices, which train.parallel=fsdp divides: use ddp, or optimizer=adamw")
         if self.context > self.model.context:
             raise UserError(f"train.context ({self.context}) must be at most model.context ({self.model.context})")
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from flashgpt.data.tokens import TokenStream
 from flashgpt.model import NO_TARGET, Documents
 
+LEAST_SEPARATORS = 4
+
 
 class MicroBatch(NamedTuple):
     """The arguments of the model."""
@@ -57,30 +59,46 @@ class Windows:
         return int(np.minimum(self.context, len(self.stream) - 1 - starts).sum())
 
     def batch(self, starts: np.ndarray, most_rows: int | None = None) -> Batch:
-        return Batch(list(self.micro_batches(starts, most_rows)), self.count_targets(starts))
+        """For a GPU, empty documents round the count up, so that a few recorded steps fit every batch."""
+        on_gpu = self.is_packed and self.device.type == "cuda"
+        separators = self._room_for_separators(starts, most_rows) if on_gpu else 0
+        parts = [self._micro_batch(*part, separators) for part in self._parts(starts, most_rows)]
+        return Batch(parts, self.count_targets(starts))
 
     def micro_batches(self, starts: np.ndarray, most_rows: int | None = None) -> Iterator[MicroBatch]:
+        return (self._micro_batch(*part) for part in self._parts(starts, most_rows))
+
+    def _parts(self, starts: np.ndarray, most_rows: int | None) -> Iterator[tuple[np.ndarray, int]]:
         """This rank's share. Ranks must stay in step, so all get as many of one shape, with padding to fill them."""
         share = math.ceil(len(starts) / self.ranks)
         count = math.ceil(share / (most_rows or share))
         for part in np.array_split(starts[self.rank :: self.ranks], count):
-            yield self._micro_batch(part, math.ceil(share / count))
+            yield part, math.ceil(share / count)
 
-    def _micro_batch(self, starts: np.ndarray, rows: int) -> MicroBatch:
+    def _room_for_separators(self, starts: np.ndarray, most_rows: int | None) -> int:
+        """A power of two that holds any part's. It depends on this batch alone, so a resumed run finds the same."""
+        counts = [len(self._separators(part)) for part, _ in self._parts(starts, most_rows)]
+        return 1 << (max(LEAST_SEPARATORS, *counts) - 1).bit_length()
+
+    def _separators(self, starts: np.ndarray) -> list[int]:
+        """Their places, with the rows laid end to end."""
+        within = (self.stream.separators_within(start, start + self.context).tolist() for start in starts)
+        return [row * self.context + place for row, places in enumerate(within) for place in places]
+
+    def _micro_batch(self, starts: np.ndarray, rows: int, least_separators: int = 0) -> MicroBatch:
         tokens = np.zeros((rows, self.context), dtype=np.int64)
         targets = np.full_like(tokens, NO_TARGET)
         for row, start in enumerate(starts):
             window = self.stream.tokens[start : start + self.context + 1]
             tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
-        documents = self._documents(starts, rows) if self.is_packed else None
+        documents = self._documents(starts, rows, least_separators) if self.is_packed else None
         return MicroBatch(self._to_device(tokens), self._to_device(targets), documents)
 
-    def _documents(self, starts: np.ndarray, rows: int) -> Documents:
+    def _documents(self, starts: np.ndarray, rows: int, least_separators: int) -> Documents:
         """A separator opens the document after it, so that not even a first token is predicted from another's text."""
-        bounds = [np.arange(rows + 1) * self.context]
-        for row, start in enumerate(starts):
-            bounds.append(row * self.context + self.stream.separators_within(start, start + self.context))
-        offsets = np.sort(np.concatenate(bounds))
+        separators = self._separators(starts)
+        empty = [rows * self.context] * (least_separators - len(separators))
+        offsets = np.sort([*range(0, (rows + 1) * self.context, self.context), *separators, *empty])
         positions = np.arange(rows * self.context) - np.repeat(offsets[:-1], np.diff(offsets))
         return Documents(self._to_device(offsets.astype(np.int32)), self._to_device(positions.reshape(rows, -1)))
 

@@ -1,20 +1,41 @@
-"""AdamW and its learning-rate schedule."""
+"""The optimizer and its learning-rate schedule."""
 
 import math
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from flashgpt.config.schema import OptimizerConfig
+from flashgpt.model import GPT
+from flashgpt.training.muon import MuonWithAdamW
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    """Matrices decay; the norms' gains, whose neutral value is 1, do not."""
-    groups = [
-        {"params": [weight for weight in model.parameters() if weight.ndim >= 2], "weight_decay": config.weight_decay},
-        {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0.0},
+def build_optimizer(model: GPT, config: OptimizerConfig, *, recordable: bool) -> torch.optim.Optimizer:
+    """Matrices decay; the norms' gains, whose neutral value is 1, do not.
+
+    If it is to be `recordable` in a CUDA graph, the rate lies on the device, where a replay finds its latest value.
+    """
+    for_muon = [weight for weight in model.blocks.parameters() if weight.ndim >= 2] if config.muon_lr else []
+    others = [weight for weight in model.parameters() if not any(weight is taken for taken in for_muon)]
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in others if weight.ndim >= 2]},
+        {"params": [weight for weight in others if weight.ndim < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=config.lr, betas=(config.beta1, config.beta2), fused=True)
+    if config.muon_lr:
+        groups.append({"params": for_muon, "momentum": config.muon_momentum, "rate_ratio": config.muon_lr / config.lr})
+    lr = torch.tensor(config.lr, device=model.output_weight.device) if recordable else config.lr
+    kind = MuonWithAdamW if config.muon_lr else torch.optim.AdamW
+    betas = config.beta1, config.beta2
+    return kind(groups, lr, betas, weight_decay=config.weight_decay, fused=True, capturable=recordable)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(lr)
+        else:
+            group["lr"] = lr
 
 
 def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:

@@ -12,7 +12,7 @@ from flashgpt.checkpoint import Checkpoint, saved_steps
 from flashgpt.config.inherit import NOT_INHERITED
 from flashgpt.config.values import differences, flatten
 from flashgpt.inference.sample import continue_prompt
-from flashgpt.outputs import METRICS_FILE, SAMPLE_FILE, to_json
+from flashgpt.outputs import METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
 from flashgpt.plotting import BLUE, picture
 from flashgpt.terminal import make_console, printable
 from flashgpt.tracking import Tracker, track
@@ -20,6 +20,7 @@ from flashgpt.trained import open_trained
 from flashgpt.training.facts import RunFacts, describe_kernel, describe_model
 from flashgpt.training.history import History
 from flashgpt.training.loop import StepRecord
+from flashgpt.training.profiling import trace_steps
 from flashgpt.training.progress import show_progress
 from flashgpt.training.run_folder import record_launch
 from flashgpt.training.trainer import Trainer
@@ -34,6 +35,8 @@ class Reporter:
 
     def follow(self, records: Iterator[StepRecord]) -> Generator[StepRecord, None, None]:
         """Passes `records` on, once each is in metrics.jsonl, in wandb and on the screen."""
+        if self.trainer.config.profile:
+            records = trace_steps(records, self.folder / TRACE_FILE)
         shown = show_progress(records, self.console, self.trainer.config.train.steps, self.trainer.tokens_per_step)
         with closing(shown), (self.folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1) as metrics:
             for record in shown:

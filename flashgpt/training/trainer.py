@@ -14,8 +14,9 @@ from flashgpt.data.batches import Batch, Windows
 from flashgpt.data.corpus import Corpus
 from flashgpt.hardware import Hardware
 from flashgpt.model import GPT
+from flashgpt.model.replay import Replayer
 from flashgpt.trained import Trained
-from flashgpt.training.optimizer import build_optimizer
+from flashgpt.training.optimizer import build_optimizer, set_rate
 from flashgpt.training.world import ALONE, World
 
 
@@ -53,7 +54,8 @@ class Trainer:
             self.kernel = self.model.attention_kernel(row.tokens, row.documents)
 
         self.parallel_model = world.parallelize(self.model, config.train.parallel, device)
-        self.optimizer = build_optimizer(self.model, config.optimizer)
+        self.replayer = Replayer(device, enabled=config.train.cuda_graph and not world.is_distributed)
+        self.optimizer = build_optimizer(self.model, config.optimizer, recordable=self.replayer.enabled)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.hardware.precision == "fp16")
 
     @property
@@ -71,6 +73,10 @@ class Trainer:
         """
         self.steps_done += 1
         self._seed_dropout()
+        set_rate(self.optimizer, lr)
+        return self.replayer.run(self._update, batch)
+
+    def _update(self, batch: Batch) -> Tensor:
         self.model.train()
         loss = torch.zeros((), device=self.hardware.device)
         for part in batch.parts:
@@ -82,13 +88,15 @@ class Trainer:
             loss += share.detach()
 
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip or math.inf)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.model.parameters()])
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        if clip := self.config.optimizer.clip:
+            # Fused optimizers divide the gradients by this as they read them, which saves clipping its own pass.
+            self.optimizer.grad_scale = ((norm + 1e-6) / clip).clamp(min=1)  # type: ignore[attr-defined]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return torch.stack([loss, norm.full_tensor() if isinstance(norm, DTensor) else norm])
+        return torch.stack([loss, norm])
 
     @torch.no_grad()
     def validation_loss(self) -> float:

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashgpt.kernels import autograd
 from flashgpt.kernels.arguments import build_problem
-from flashgpt.kernels.attention import attention
+from flashgpt.kernels.attention import attention, choose_backend
 from flashgpt.kernels.backends.batches import split
+from flashgpt.kernels.backends.dropout import draw_seed
 from flashgpt.kernels.backends.tile import Tile
 from flashgpt.kernels.checks import FLOATS, as_flag, as_integer, check_tensor
 from flashgpt.kernels.problem import Problem
+from flashgpt.kernels.runtime import follow_autocast, is_plain_eager
 from flashgpt.kernels.unfused.scores import qk_scores
 from flashgpt.kernels.unfused.softmax import scaled_softmax
 
@@ -50,6 +53,23 @@ def self_attention(
     else:
         out = _unfused(build_problem(q, k, v, align="bottom_right", **options))
     return out.transpose(1, 2).flatten(2)
+
+
+def split_heads(qkv: Tensor, key_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`q`, `k` and `v`, as views of (batch, heads + 2 * key_heads, seq, dim)."""
+    q, k, v = qkv.split([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
+    return q, k, v
+
+
+def fused_attention(qkv: Tensor, key_heads: int, *, backend: str = "auto", **options: Any) -> Tensor:
+    """`attention` on the result of `split_heads`. `tiled` and `triton` write the gradient of `qkv` with no copy."""
+    if is_plain_eager(qkv) and options.get("bias") is None:
+        (qkv,) = follow_autocast(qkv)
+        problem = build_problem(*split_heads(qkv.detach(), key_heads), **options)
+        if (chosen := choose_backend(backend, problem)) in ("tiled", "triton"):
+            seed = draw_seed(qkv.device) if problem.dropout > 0 else None
+            return autograd.attend_fused(qkv, chosen, problem._replace(seed=seed))
+    return attention(*split_heads(qkv, key_heads), backend=backend, **options)
 
 
 def _unfused(problem: Problem) -> Tensor:

@@ -11,6 +11,7 @@ from flashgpt.comparison.parity import check_parity, reference_batch_shape
 from flashgpt.comparison.scaling import Outcome, measure_scaling
 from flashgpt.config.compose import compose
 from flashgpt.data.corpus import load_corpus
+from flashgpt.kernels.adapters.fused_qkv import split_heads
 from flashgpt.model import layers
 from flashgpt.training.trainer import Trainer
 
@@ -36,10 +37,10 @@ def nan_dv(q, k, v, **options):
 @pytest.fixture
 def replace_backend(monkeypatch):
     def replace(backend, stand_in):
-        def dispatch(q, k, v, **options):
-            return (stand_in if options["backend"] == backend else attention)(q, k, v, **options)
+        def dispatch(qkv, key_heads, **options):
+            return (stand_in if options["backend"] == backend else attention)(*split_heads(qkv, key_heads), **options)
 
-        monkeypatch.setattr(layers, "attention", dispatch)
+        monkeypatch.setattr(layers, "fused_attention", dispatch)
 
     return replace
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from flashgpt.kernels import passes
 from flashgpt.model import GPT, AttentionConfig, Documents, GPTConfig, KVCache, Sampler, generate, layers
 
 VOCAB = 50
@@ -146,16 +147,23 @@ def test_the_loss_is_fp32_under_autocast():
         assert build()(tokens, tokens).dtype == torch.float32
 
 
-def test_attention_receives_views_of_one_projection(monkeypatch):
-    storages = []
+def test_attention_reads_one_projection_and_writes_one_gradient(monkeypatch):
+    storages, backward = [], passes.backward
 
-    def spy(q, k, v, **options):
-        storages.append({x.untyped_storage().data_ptr() for x in (q, k, v)})
-        return q
+    def spy(backend, problem, *arguments, into):
+        storages.extend({x.untyped_storage().data_ptr() for x in tensors} for tensors in (problem[:3], into))
+        return backward(backend, problem, *arguments, into=into)
 
-    monkeypatch.setattr(layers, "attention", spy)
-    build(kv_heads=2)(torch.randint(VOCAB, (2, 16)))
-    assert [len(found) for found in storages] == [1, 1]
+    def watch_gradient(module, inputs, output):
+        output.register_hook(lambda gradient: storages.append({gradient.untyped_storage().data_ptr()}))
+
+    monkeypatch.setattr(passes, "backward", spy)
+    model = build("tiled", kv_heads=2, layers=1)
+    model.blocks[0].attention.qkv.register_forward_hook(watch_gradient)
+    model(*torch.randint(VOCAB, (2, 2, 16))).backward()
+    read, written, received = storages
+    assert len(read) == 1
+    assert written == received
 
 
 def test_flops_match_pytorchs_count_less_the_masked_half():
@@ -183,7 +191,7 @@ def test_greedy_generation_takes_the_likeliest_token_of_the_last_window(form, us
 
 def test_generation_reads_each_token_once(monkeypatch):
     queries = []
-    monkeypatch.setattr(layers, "attention", lambda q, **_: queries.append(q.shape[2]) or q)
+    monkeypatch.setattr(layers, "attention", lambda q, k, v, **_: queries.append(q.shape[2]) or q)
     list(generate(build(layers=1), [1, 2, 3], 4, Sampler()))
     assert queries == [3, 1, 1, 1]
 

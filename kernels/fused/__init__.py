@@ -1,0 +1,14 @@
+"""The rest of a transformer, in as few passes over memory as it allows.
+
+Each operation has a plain version, which defines it, and a fused one, which `can_fuse` chooses on a GPU. The kernels
+are imported when they are first needed, because Triton may be missing.
+"""
+
+from torch import Tensor
+
+from flashgpt.kernels.runtime import TRITON_INSTALLED, is_plain_eager
+
+
+def can_fuse(x: Tensor) -> bool:
+    """A compiler or a tracer gets the plain version, and so does float64, which serves as the reference."""
+    return x.is_cuda and TRITON_INSTALLED and x.itemsize <= 4 and is_plain_eager(x)

@@ -1,0 +1,65 @@
+"""Two products with a GELU between them. On Hopper, the GELU and its gradient never take a pass of their own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from flashgpt.kernels.fused.linear import linear, parameter_gradients, trains_mixed
+from flashgpt.kernels.runtime import follow_autocast
+
+
+def gelu_mlp(
+    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, approximate: str
+) -> Tensor:
+    """`approximate` is as in `F.gelu`."""
+    (x,) = follow_autocast(x)
+    run = FusedGeluMLP.apply if trains_mixed(x, up) and _suits_hopper(up) else plain_gelu_mlp
+    return run(x, up, up_bias, down, down_bias, approximate)
+
+
+def plain_gelu_mlp(
+    x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, approximate: str
+) -> Tensor:
+    return linear(F.gelu(linear(x, up, up_bias), approximate=approximate), down, down_bias)
+
+
+def _suits_hopper(up: Tensor) -> bool:
+    from flashgpt.kernels.flash.platform import platform_of
+
+    # Its copy engine needs rows that start on 16-byte boundaries.
+    return platform_of(up.device).is_hopper and all(size % 8 == 0 for size in up.shape)
+
+
+class FusedGeluMLP(torch.autograd.Function):
+    """It keeps GELU's slope in place of its input, which leaves the backward pass a single multiplication."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        up_bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        approximate: str,
+    ) -> Tensor:
+        from flashgpt.kernels.fused.mlp_kernel import gelu_of_product
+
+        up, down = up.to(x.dtype), down.to(x.dtype)
+        hidden, slope = gelu_of_product(x, up, up_bias, approximate)
+        ctx.save_for_backward(x, up, down, hidden, slope)
+        return F.linear(hidden, down, None if down_bias is None else down_bias.to(x.dtype))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        from flashgpt.kernels.fused.mlp_kernel import slope_times_product
+
+        x, up, down, hidden, slope = ctx.saved_tensors
+        down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
+        dinner = slope_times_product(slope, dy, down)
+        up_gradients = parameter_gradients(x, dinner, has_bias=ctx.needs_input_grad[2])
+        return dinner @ up, *up_gradients, *down_gradients, None

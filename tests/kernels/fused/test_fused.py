@@ -1,0 +1,147 @@
+"""Each fused operation against its plain version in float64. With no GPU, the kernels run in Triton's interpreter."""
+
+import pytest
+import torch
+
+from flashgpt.kernels import fused
+from flashgpt.kernels.fused import loss
+from flashgpt.kernels.fused.linear import MixedLinear
+from flashgpt.kernels.fused.loss import NO_TARGET, ChunkedCrossEntropy, plain_linear_cross_entropy
+from flashgpt.kernels.fused.mlp import FusedGeluMLP, plain_gelu_mlp
+from flashgpt.kernels.fused.norm import FusedAddAndNorm, plain_add_and_norm
+from flashgpt.kernels.fused.rotary import FusedRotation, plain_rotate
+from flashgpt.model import GPT, AttentionConfig, GPTConfig
+from tests.kernels.accuracy import assert_accurate
+from tests.kernels.support import BF16, DEVICE, FP16, FP32, ON_HOPPER, needs_triton, pick, poisoned_memory, randn
+
+pytestmark = needs_triton
+HALF = pick(FP16, BF16)  # the interpreter does not round to bfloat16 as a GPU does
+both_widths = pytest.mark.parametrize("dtype", [HALF, FP32], ids=str)
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+
+def results_and_gradients(function, tensors, *settings):
+    leaves = [None if x is None else x.detach().requires_grad_() for x in tensors]
+    outputs = function(*leaves, *settings)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    # Sixteenths, which every type holds exactly.
+    incoming = [(torch.arange(y.numel(), device=DEVICE) + n).cos().mul(13).round() / 16 for n, y in enumerate(outputs)]
+    incoming = [dy.view(y.shape).to(y.dtype) for dy, y in zip(incoming, outputs, strict=True)]
+    return [*outputs, *torch.autograd.grad(outputs, [x for x in leaves if x is not None], incoming)]
+
+
+def check(fused_version, plain_version, tensors, *settings, dtype):
+    """Holds both passes to the accuracy rule. In 16 bits, the peer is the plain version under autocast."""
+
+    def autocast(function):
+        return torch.autocast(DEVICE.type, dtype, enabled=dtype != FP32)(function)
+
+    with poisoned_memory():
+        actual = results_and_gradients(autocast(fused_version), tensors, *settings)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "can_fuse", lambda x: False)
+        peer = results_and_gradients(autocast(plain_version), tensors, *settings)
+    exact = results_and_gradients(plain_version, [None if x is None else x.double() for x in tensors], *settings)
+    for index, (result, other, wanted) in enumerate(zip(actual, peer, exact, strict=True)):
+        assert_accurate(f"result {index}", result, wanted, peers=[other], dtype=dtype)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_mixed_linear(has_bias):
+    tensors = randn(3, 50, 72, dtype=HALF), randn(40, 72), randn(40) if has_bias else None
+    check(MixedLinear.apply, torch.nn.functional.linear, tensors, dtype=HALF)
+
+
+@pytest.mark.parametrize(
+    ("stream_dtype", "dtype", "width", "center", "has_bias"),
+    [(HALF, HALF, 384, True, False), (FP32, FP16, 100, True, True), (FP32, FP32, 5000, False, False)],
+)
+def test_add_and_norm(stream_dtype, dtype, width, center, has_bias):
+    shape = pick(1, 77), 37, width
+    stream, update = randn(*shape, dtype=stream_dtype) + 3, randn(*shape, dtype=dtype)
+    tensors = stream, update, randn(width), randn(width) if has_bias else None
+    check(FusedAddAndNorm.apply, plain_add_and_norm, tensors, 1e-2, center, 0.0, dtype=dtype)
+
+
+def test_dropout_is_fair_new_each_time_and_the_same_in_both_passes():
+    zeros, weight = torch.zeros(128, 384, device=DEVICE), randn(384)
+
+    def factors():
+        update = torch.ones_like(zeros, requires_grad=True)
+        total, _ = FusedAddAndNorm.apply(zeros, update, weight, None, 1e-5, True, 0.2)
+        assert torch.equal(*torch.autograd.grad(total.sum(), update), total)
+        return total.detach()
+
+    first, second = factors(), factors()
+    assert first.unique().tolist() == [0, 1.25]
+    kept = (first > 0).float()
+    assert kept.mean().item() == pytest.approx(0.8, abs=0.01)
+    for other in (kept.roll(1, 0), kept.roll(1, 1), second > 0):
+        assert (kept * other).mean().item() == pytest.approx(0.8**2, abs=0.015)
+
+
+@both_widths
+@pytest.mark.parametrize("vocab", [66, 9001])
+def test_cross_entropy_in_uneven_chunks(dtype, vocab, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 20 * vocab)
+    targets = torch.randint(vocab, (37,), device=DEVICE)
+    targets[:3], targets[3], targets[4] = NO_TARGET, 0, vocab - 1
+
+    def chunked(x, weight, targets):
+        return ChunkedCrossEntropy.apply(x, weight, targets, True)
+
+    check(chunked, plain_linear_cross_entropy, [randn(37, 32, dtype=dtype), randn(vocab, 32)], targets, dtype=dtype)
+
+
+def test_cross_entropy_of_very_negative_logits_ignores_the_padding():
+    x, weight, targets = torch.ones(4, 8, device=DEVICE), randn(66, 8) - 100, torch.arange(4, device=DEVICE)
+    expected = plain_linear_cross_entropy(x.double(), weight.double(), targets)
+    assert_accurate("loss", ChunkedCrossEntropy.apply(x, weight, targets, False), expected, largest_score=800)
+
+
+def test_a_target_beyond_the_vocabulary_gives_no_finite_loss():
+    assert ChunkedCrossEntropy.apply(randn(1, 8), randn(66, 8), torch.tensor([66], device=DEVICE), False).isnan()
+
+
+@both_widths
+@pytest.mark.parametrize("positions", [(9,), (2, 9)])
+def test_rotation(dtype, positions):
+    angles = randn(*positions, 12)
+    check(
+        FusedRotation.apply, plain_rotate, [randn(2, 9, 8, 24, dtype=dtype)], angles.cos(), angles.sin(), 6, dtype=dtype
+    )
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "approximate", "has_bias", "dtype"),
+    [
+        (16384, 384, 1536, "tanh", False, BF16),
+        (16384, 384, 1536, "none", False, BF16),
+        (1, 8, 8, "tanh", False, BF16),
+        (9001, 200, 1000, "none", True, FP16),
+    ],
+)
+def test_gelu_mlp(rows, width, hidden, approximate, has_bias, dtype):
+    up, down = 3 * randn(hidden, width) / width**0.5, randn(width, hidden) / hidden**0.5
+    up_bias, down_bias = (randn(hidden), randn(width)) if has_bias else (None, None)
+    tensors = randn(1, rows, width, dtype=dtype), up, up_bias, down, down_bias
+    check(FusedGeluMLP.apply, plain_gelu_mlp, tensors, approximate, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "form", [{"bias": True}, {"positions": "rope", "norm": "rms", "activation": "swiglu", "kv_heads": 1}]
+)
+def test_a_fused_model_has_the_gradients_of_a_plain_one(form, monkeypatch):
+    with DEVICE:
+        model = GPT(GPTConfig(layers=2, heads=2, width=32, context=8, **form), 50, AttentionConfig("tiled"))
+        tokens, targets = torch.randint(50, (2, 2, 8))
+
+    def gradients():
+        return torch.autograd.grad(model(tokens, targets), list(model.parameters()))
+
+    monkeypatch.setattr(fused, "can_fuse", lambda x: x.dtype != torch.float64)
+    actual = gradients()
+    model.double()
+    for (name, _), result, wanted in zip(model.named_parameters(), actual, gradients(), strict=True):
+        assert_accurate(name, result, wanted)
