@@ -86,7 +86,7 @@ def train(config: TrainConfig) -> Iterator[dict[str, float]]:
     corpus = load_corpus(config.data, config.context)
     training, held_out = (Windows(x, config.context, hardware.device, False) for x in (corpus.train, corpus.validation))
     model = build_model(config, corpus.tokenizer.vocab_size, hardware)
-    compiled, optimizer = torch.compile(model), build_optimizer(model, config.optimizer, recordable=False)
+    compiled, optimizer = torch.compile(model), build_optimizer(model, config.optimizer)
 
     losses, start = {}, hardware.clock()
     for step in range(1, loop.last_step + 1):

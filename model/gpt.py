@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from flashgpt.kernels.fused.embedding import embed
 from flashgpt.kernels.fused.linear import product_dtype
 from flashgpt.kernels.fused.loss import linear_cross_entropy
 from flashgpt.model.cache import KVCache
@@ -54,8 +55,6 @@ class GPT(nn.Module):
     def features(self, tokens: Tensor, documents: Documents | None = None, cache: KVCache | None = None) -> Tensor:
         """With a `cache`, `tokens` follow those in it, and are added to it."""
         update, place = self.embed(tokens, documents, cache)
-        if product_dtype(update) == torch.bfloat16:  # it has the range for the residual stream, which fp16 lacks
-            update = update.bfloat16()
         stream = torch.zeros_like(update)
         for block in self.blocks:
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute else block
@@ -72,13 +71,14 @@ class GPT(nn.Module):
         else:
             positions = documents.positions if documents else torch.arange(length, device=tokens.device)
 
-        x, rotation = self.token_embedding(tokens), None
-        if self.position_embedding is not None:
-            x = x + self.position_embedding(positions)
+        table, rotation = self.token_embedding.weight, None
+        position_table = None if self.position_embedding is None else self.position_embedding.weight
+        # bf16 has the range for the residual stream, which fp16 lacks.
+        stream_dtype = torch.bfloat16 if product_dtype(table) == torch.bfloat16 else table.dtype
+        x = embed(tokens, table, positions, position_table, stream_dtype)
         if config.positions == "rope":
-            rotation = Rotation.at(
-                positions, config.head_dim, config.rope_theta, torch.promote_types(x.dtype, torch.float32)
-            )
+            exact = torch.promote_types(table.dtype, torch.float32)
+            rotation = Rotation.at(positions, config.head_dim, config.rope_theta, exact)
         return x, Placement(positions, rotation, documents, cache)
 
     def logits(self, features: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from flashgpt.model import GPT
 from flashgpt.training.muon import MuonWithAdamW
 
 
-def build_optimizer(model: GPT, config: OptimizerConfig, *, recordable: bool) -> torch.optim.Optimizer:
+def build_optimizer(model: GPT, config: OptimizerConfig) -> torch.optim.Optimizer:
     """Matrices decay; the norms' gains, whose neutral value is 1, do not.
 
-    If it is to be `recordable` in a CUDA graph, the rate lies on the device, where a replay finds its latest value.
+    On a GPU the rate is a tensor, so that a replayed step finds its latest value.
     """
     for_muon = [weight for weight in model.blocks.parameters() if weight.ndim >= 2] if config.muon_lr else []
     others = [weight for weight in model.parameters() if not any(weight is taken for taken in for_muon)]
@@ -24,10 +24,11 @@ def build_optimizer(model: GPT, config: OptimizerConfig, *, recordable: bool) ->
     ]
     if config.muon_lr:
         groups.append({"params": for_muon, "momentum": config.muon_momentum, "rate_ratio": config.muon_lr / config.lr})
-    lr = torch.tensor(config.lr, device=model.output_weight.device) if recordable else config.lr
+    on_gpu = others[0].is_cuda
+    lr = torch.tensor(config.lr, device="cuda") if on_gpu else config.lr
     kind = MuonWithAdamW if config.muon_lr else torch.optim.AdamW
     betas = config.beta1, config.beta2
-    return kind(groups, lr, betas, weight_decay=config.weight_decay, fused=True, capturable=recordable)
+    return kind(groups, lr, betas, weight_decay=config.weight_decay, fused=True, capturable=on_gpu)
 
 
 def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:

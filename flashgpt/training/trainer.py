@@ -55,7 +55,7 @@ class Trainer:
 
         self.parallel_model = world.parallelize(self.model, config.train.parallel, device)
         self.replayer = Replayer(device, enabled=config.train.cuda_graph and not world.is_distributed)
-        self.optimizer = build_optimizer(self.model, config.optimizer, recordable=self.replayer.enabled)
+        self.optimizer = build_optimizer(self.model, config.optimizer)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.hardware.precision == "fp16")
 
     @property

@@ -12,3 +12,10 @@ from flashgpt.kernels.runtime import TRITON_INSTALLED, is_plain_eager
 def can_fuse(x: Tensor) -> bool:
     """A compiler or a tracer gets the plain version, and so does float64, which serves as the reference."""
     return x.is_cuda and TRITON_INSTALLED and x.itemsize <= 4 and is_plain_eager(x)
+
+
+def suits_hopper(weight: Tensor) -> bool:
+    """Whether `product` can take this matrix. Hopper's copy engine needs rows that start on 16-byte boundaries."""
+    from flashgpt.kernels.flash.platform import platform_of
+
+    return platform_of(weight.device).is_hopper and all(size % 8 == 0 for size in weight.shape)

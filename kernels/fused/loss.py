@@ -1,6 +1,6 @@
 """The output projection and its cross-entropy, a chunk of rows at a time, so that the whole logits never exist."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +8,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import fused
-from flashgpt.kernels.fused.linear import wide_product
+from flashgpt.kernels.fused.linear import beside, wide_product
 from flashgpt.kernels.runtime import follow_autocast, needs_autograd
 
 NO_TARGET = -100  # a target that is left out of the loss
 VOCAB_MULTIPLE = 64  # an odd vocabulary would keep all three products off the fast kernels
 CHUNK_LOGITS = 2**28  # the most at once
+
+
+class Chunk(NamedTuple):
+    """Some rows. A `differentiate_logits` fills in the last three, and returns `x` times `factors`."""
+
+    x: Tensor
+    targets: Tensor
+    room: Tensor  # for the gradient of the logits, over `factors`
+    losses: Tensor
+    factors: Tensor
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -34,31 +44,42 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
-        from flashgpt.kernels.fused.loss_kernel import cross_entropy
-
         vocab, width = weight.shape
         padded = x.new_empty((vocab + -vocab % VOCAB_MULTIPLE, width))
         padded[:vocab] = weight
         padded[vocab:].zero_()
-        losses = x.new_empty(len(x), dtype=torch.float32)
+        if x.dtype == torch.bfloat16 and fused.suits_hopper(padded):
+            from flashgpt.kernels.fused.loss_hopper import differentiate_logits
+        else:
+            from flashgpt.kernels.fused.loss_portable import differentiate_logits
+
+        x, targets = x.contiguous(), targets.contiguous()
+        losses, factors = (x.new_empty(len(x), dtype=torch.float32) for _ in range(2))
         if differentiate:
             dx, dweight = (torch.empty_like(like, dtype=torch.float32) for like in (x, padded))
-            ctx.save_for_backward(dx, dweight[:vocab])
+            ctx.save_for_backward(dx, factors, dweight[:vocab])
             ctx.dtype = x.dtype
 
-        size = 1 << (max(1, CHUNK_LOGITS // len(padded)).bit_length() - 1)
+        size = chunk_rows(len(padded))
         room = x.new_empty((min(size, len(x)), len(padded)))
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
-            logits = torch.mm(x[rows], padded.T, out=room[: len(x) - start])
-            cross_entropy(logits, targets[rows].contiguous(), losses[rows], vocab, differentiate)
+            chunk = Chunk(x[rows], targets[rows], room[: len(x) - start], losses[rows], factors[rows])
+            scaled_x = differentiate_logits(chunk, padded, vocab)
             if differentiate:
-                wide_product(logits, padded, dx[rows])
-                wide_product(logits.T, x[rows], dweight, accumulate=start > 0)
+                with beside(x.device) as side:
+                    with side:
+                        wide_product(chunk.room, padded, dx[rows])
+                    wide_product(chunk.room.T, scaled_x, dweight, accumulate=start > 0)
         return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight = ctx.saved_tensors
-        return torch.mul(dx, dloss, out=torch.empty_like(dx, dtype=ctx.dtype)), dweight * dloss, None, None
+        dx, factors, dweight = ctx.saved_tensors
+        rounded = torch.mul(dx, (factors * dloss)[:, None], out=torch.empty_like(dx, dtype=ctx.dtype))
+        return rounded, dweight * dloss, None, None
+
+
+def chunk_rows(vocab: int) -> int:
+    return 1 << (max(1, CHUNK_LOGITS // vocab).bit_length() - 1)

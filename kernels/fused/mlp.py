@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from flashgpt.kernels.fused.linear import linear, parameter_gradients, trains_mixed
+from flashgpt.kernels.fused import suits_hopper
+from flashgpt.kernels.fused.linear import beside, linear, linear_gradients, parameter_gradients, trains_mixed
 from flashgpt.kernels.runtime import follow_autocast
 
 
@@ -16,7 +17,7 @@ def gelu_mlp(
 ) -> Tensor:
     """`approximate` is as in `F.gelu`."""
     (x,) = follow_autocast(x)
-    run = FusedGeluMLP.apply if trains_mixed(x, up) and _suits_hopper(up) else plain_gelu_mlp
+    run = FusedGeluMLP.apply if trains_mixed(x, up) and suits_hopper(up) else plain_gelu_mlp
     return run(x, up, up_bias, down, down_bias, approximate)
 
 
@@ -24,13 +25,6 @@ def plain_gelu_mlp(
     x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, approximate: str
 ) -> Tensor:
     return linear(F.gelu(linear(x, up, up_bias), approximate=approximate), down, down_bias)
-
-
-def _suits_hopper(up: Tensor) -> bool:
-    from flashgpt.kernels.flash.platform import platform_of
-
-    # Its copy engine needs rows that start on 16-byte boundaries.
-    return platform_of(up.device).is_hopper and all(size % 8 == 0 for size in up.shape)
 
 
 class FusedGeluMLP(torch.autograd.Function):
@@ -59,7 +53,8 @@ class FusedGeluMLP(torch.autograd.Function):
         from flashgpt.kernels.fused.mlp_kernel import slope_times_product
 
         x, up, down, hidden, slope = ctx.saved_tensors
-        down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
-        dinner = slope_times_product(slope, dy, down)
-        up_gradients = parameter_gradients(x, dinner, has_bias=ctx.needs_input_grad[2])
-        return dinner @ up, *up_gradients, *down_gradients, None
+        with beside(x.device) as side:
+            with side:
+                down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
+            dinner = slope_times_product(slope, dy, down)
+        return *linear_gradients(x, up, dinner, has_bias=ctx.needs_input_grad[2]), *down_gradients, None

@@ -1,4 +1,4 @@
-"""The kernels of `FusedAddAndNorm`. A program holds a few whole rows."""
+"""The kernels of `FusedAddAndNorm`. A program holds one row at a time."""
 
 import torch
 import triton
@@ -10,9 +10,8 @@ from flashgpt.kernels.flash.launch import cdiv, launch, padded
 from flashgpt.kernels.flash.platform import platform_of
 from flashgpt.kernels.flash.scores import scramble
 
-FORWARD = {"elements": 4096, "per_warp": 1024}
-BACKWARD = {"elements": 2048, "per_warp": 512}
-PROGRAMS_PER_PROCESSOR = 4  # in the backward pass, where each also sums the weights' gradients over its rows
+WARPS_PER_PROCESSOR = 16  # in the backward pass, where each program also sums the weights' gradients over its rows
+SUM_TILE = 1024, 8
 
 
 def forward(
@@ -29,11 +28,11 @@ def forward(
 ) -> Tensor:
     """Fills `total` and `normed`. Returns each row's mean and the reciprocal of its deviation."""
     width = stream.shape[-1]
-    rows, tile = stream.numel() // width, tile_for(width, **FORWARD)
+    rows = stream.numel() // width
     moments = stream.new_empty((rows, 2), dtype=torch.float32)
     tensors = stream.contiguous(), update.contiguous(), weight, bias, total, normed, moments
     with current(stream.device):
-        launch(forward_kernel, cdiv(rows, tile["ROWS"]), *tensors, seed, rate, eps, rows, width, center, **tile)
+        launch(forward_kernel, rows, *tensors, seed, rate, eps, width, center, **block_for(width))
     return moments
 
 
@@ -51,22 +50,23 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of the stream, the update, the weight and the bias."""
     rows, width = len(moments), len(weight)
-    tile = tile_for(width, **BACKWARD)
-    programs = min(cdiv(rows, tile["ROWS"]), PROGRAMS_PER_PROCESSOR * platform_of(total.device).processors)
+    block = block_for(width)
+    programs = min(rows, WARPS_PER_PROCESSOR // block["num_warps"] * platform_of(total.device).processors)
     dstream = torch.empty_like(total)
     dupdate = None if seed is None and update_dtype == total.dtype else torch.empty_like(total, dtype=update_dtype)
-    shares = moments.new_empty((programs, 1 + has_bias, width))
+    sums = moments.new_empty((1 + has_bias, width))
+    shares = sums.new_empty((programs, *sums.shape))
     tensors = dtotal.contiguous(), dnormed.contiguous(), total, weight, moments, dstream, dupdate, shares
     with current(total.device):
-        launch(backward_kernel, programs, *tensors, seed, rate, rows, width, center, has_bias, **tile)
-    sums = shares.sum(0)
+        launch(backward_kernel, programs, *tensors, seed, rate, rows, width, center, has_bias, **block)
+        launch(
+            sum_kernel, cdiv(sums.numel(), SUM_TILE[1]), shares, sums, programs, sums.numel(), *SUM_TILE, num_warps=8
+        )
     return dstream, dstream if dupdate is None else dupdate, sums[0], sums[1] if has_bias else None
 
 
-def tile_for(width: int, elements: int, per_warp: int) -> dict[str, int]:
-    columns = padded(width)
-    rows = max(1, elements // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(16, rows * columns // per_warp)}
+def block_for(width: int) -> dict[str, int]:
+    return {"BLOCK": padded(width), "num_warps": min(WARPS_PER_PROCESSOR, cdiv(padded(width), 1024))}
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def drop(x: tl.tensor, seed: tl.tensor, rate: tl.tensor, row: tl.tensor, column:
     return x
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def forward_kernel(
     stream: tl.tensor,
     update: tl.tensor,
@@ -92,28 +92,26 @@ def forward_kernel(
     seed: tl.tensor,
     rate: tl.tensor,
     eps: tl.tensor,
-    rows: tl.tensor,
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    index, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    index, inside = row.to(tl.int64) * WIDTH + column, column < WIDTH
     x = drop(tl.load(update + index, inside, 0.0).to(tl.float32), seed, rate, row, column)
     x = (x + tl.load(stream + index, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
     tl.store(total + index, x, inside)
 
     x = x.to(tl.float32)  # as rounded, which is how the backward pass finds it
     if CENTER:
-        mean = tl.sum(x, 1, keep_dims=True) / WIDTH
-        tl.store(moments + 2 * row, mean, row < rows)
+        mean = tl.sum(x) / WIDTH
+        tl.store(moments + 2 * row, mean)
         x = tl.where(inside, x - mean, 0.0)
-    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-    tl.store(moments + 2 * row + 1, scale, row < rows)
-    y = x * scale * tl.load(weight + column, column < WIDTH).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    tl.store(moments + 2 * row + 1, scale)
+    y = x * scale * tl.load(weight + column, inside).to(tl.float32)
     if bias is not None:
-        y += tl.load(bias + column, column < WIDTH).to(tl.float32)
+        y += tl.load(bias + column, inside).to(tl.float32)
     tl.store(normed + index, y, inside)
 
 
@@ -133,34 +131,46 @@ def backward_kernel(
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
     HAS_BIAS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, COLUMNS)[None, :]
-    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    dweight, dbias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
-        row = first + tl.arange(0, ROWS)[:, None]
-        index, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    dweight, dbias = tl.zeros_like(gain), tl.zeros_like(gain)
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        index = tl.cast(row, tl.int64) * WIDTH + column
         x = tl.load(total + index, inside, 0.0).to(tl.float32)
         dy = tl.load(dnormed + index, inside, 0.0).to(tl.float32)
         dx = tl.load(dtotal + index, inside, 0.0).to(tl.float32)
-        scale = tl.load(moments + 2 * row + 1, row < rows, 0.0)
+        scale = tl.load(moments + 2 * row + 1)
         if CENTER:
-            x -= tl.load(moments + 2 * row, row < rows, 0.0)
+            x -= tl.load(moments + 2 * row)
         x *= scale
         dweight += dy * x
         dbias += dy
 
         dy *= gain
-        dx += scale * (dy - x * (tl.sum(dy * x, 1, keep_dims=True) / WIDTH))
+        dx += scale * (dy - x * (tl.sum(dy * x) / WIDTH))
         if CENTER:
-            dx -= scale * (tl.sum(dy, 1, keep_dims=True) / WIDTH)
+            dx -= scale * (tl.sum(dy) / WIDTH)
         tl.store(dstream + index, dx, inside)
         if dupdate is not None:
             tl.store(dupdate + index, drop(dx, seed, rate, row, column), inside)
 
     shares += tl.program_id(0) * (1 + HAS_BIAS) * WIDTH + column
-    tl.store(shares, tl.sum(dweight, 0, keep_dims=True), column < WIDTH)
+    tl.store(shares, dweight, inside)
     if HAS_BIAS:
-        tl.store(shares + WIDTH, tl.sum(dbias, 0, keep_dims=True), column < WIDTH)
+        tl.store(shares + WIDTH, dbias, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_kernel(
+    shares: tl.tensor, sums: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """PyTorch gives a sum this narrow too few programs, and takes several times as long."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, rows, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        total += tl.load(shares + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0)
+    tl.store(sums + column, tl.sum(total, 0), column < WIDTH)

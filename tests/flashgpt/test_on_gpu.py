@@ -8,7 +8,8 @@ import torch
 from flashgpt.comparison.scaling import Outcome, measure_scaling
 from flashgpt.config.compose import compose
 from flashgpt.data.corpus import load_corpus
-from flashgpt.hardware import Hardware
+from flashgpt.hardware import Hardware, deterministic_algorithms
+from flashgpt.training.loop import run_steps
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +31,7 @@ def test_triton_trains_the_default_model_on_compiled_kernels(command, read_metri
 
 @pytest.mark.parametrize("options", [["attention=triton"], ["attention=sdpa", "data.document_mask=false"]])
 def test_a_step_never_waits_for_the_gpu(make_trainer, options):
-    trainer = make_trainer(*DEFAULT_KERNELS, *options)
+    trainer = make_trainer(*DEFAULT_KERNELS, *options, "train.cuda_graph=false")
     trainer.step(trainer.batch(1), lr=1e-4)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -38,6 +39,31 @@ def test_a_step_never_waits_for_the_gpu(make_trainer, options):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["attention=triton", "train.micro_batch_size=4", "train.activation_checkpointing=true"],
+        ["attention=naive", "optimizer=muon", "train.precision=fp16", "model.bias=true", "model.positions=rope"],
+        ["attention=tiled", "model.activation=swiglu", "model.norm=rms", "model.sinks=true", "model.alibi=true"],
+        ["attention=sdpa"],
+    ],
+    ids=lambda options: options[0],
+)
+def test_replayed_steps_equal_ordinary_ones(make_trainer, options):
+    """Dropout, the rate and the batch all change from step to step, and so does the number of documents."""
+    Path("text.jsonl").write_text("".join(json.dumps({"text": f"{n} " * (n % 300)}) + "\n" for n in range(1, 900)))
+    settings = [*DEFAULT_KERNELS, *options, "data.path=text.jsonl", "model.dropout=0.1", "train.steps=12"]
+    runs = []
+    with deterministic_algorithms(True):
+        for cuda_graph in (True, False):
+            trainer, calls = make_trainer(*settings, "train.eval_every=5", f"train.cuda_graph={cuda_graph}"), []
+            trainer.model.register_forward_pre_hook(lambda model, _, calls=calls: calls.append(model.training))
+            runs.append(([(r.loss, r.grad_norm, r.val_loss) for r in run_steps(trainer)], sum(calls)))
+    (replayed, python_calls), (ordinary, all_calls) = runs
+    assert replayed == ordinary
+    assert python_calls < all_calls
 
 
 def test_a_deterministic_run_resumes_exactly_in_no_more_memory(quick, command, read_losses, monkeypatch):

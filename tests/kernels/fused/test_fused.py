@@ -5,6 +5,7 @@ import torch
 
 from flashgpt.kernels import fused
 from flashgpt.kernels.fused import loss
+from flashgpt.kernels.fused.embedding import FusedEmbedding, plain_embed
 from flashgpt.kernels.fused.linear import MixedLinear
 from flashgpt.kernels.fused.loss import NO_TARGET, ChunkedCrossEntropy, plain_linear_cross_entropy
 from flashgpt.kernels.fused.mlp import FusedGeluMLP, plain_gelu_mlp
@@ -80,17 +81,37 @@ def test_dropout_is_fair_new_each_time_and_the_same_in_both_passes():
         assert (kept * other).mean().item() == pytest.approx(0.8**2, abs=0.015)
 
 
+@pytest.mark.parametrize("positions", [None, (9,), (2, 9)])
+def test_embedding(positions):
+    tokens, places = (torch.randint(5, shape, device=DEVICE) for shape in [(2, 9), positions or (9,)])
+
+    def taking_tables(function):
+        return lambda table, other: function(tokens, table, places, other, HALF if table.dtype == FP32 else table.dtype)
+
+    tables = randn(6, 40), randn(5, 40) if positions else None
+    check(taking_tables(FusedEmbedding.apply), taking_tables(plain_embed), tables, dtype=HALF)
+
+
+def chunked_cross_entropy(x, weight, targets):
+    return ChunkedCrossEntropy.apply(x, weight, targets, True)
+
+
 @both_widths
 @pytest.mark.parametrize("vocab", [66, 9001])
 def test_cross_entropy_in_uneven_chunks(dtype, vocab, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 20 * vocab)
-    targets = torch.randint(vocab, (37,), device=DEVICE)
+    rows = pick(37, 3001)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", rows // 2 * vocab)
+    targets = torch.randint(vocab, (rows,), device=DEVICE)
     targets[:3], targets[3], targets[4] = NO_TARGET, 0, vocab - 1
+    tensors = randn(rows, 32, dtype=dtype), randn(vocab, 32)
+    check(chunked_cross_entropy, plain_linear_cross_entropy, tensors, targets, dtype=dtype)
 
-    def chunked(x, weight, targets):
-        return ChunkedCrossEntropy.apply(x, weight, targets, True)
 
-    check(chunked, plain_linear_cross_entropy, [randn(37, 32, dtype=dtype), randn(vocab, 32)], targets, dtype=dtype)
+def test_cross_entropy_of_targets_that_are_all_but_impossible():
+    x, weight, targets = randn(24, 32, dtype=HALF), randn(66, 32), torch.randint(66, (24,), device=DEVICE)
+    x *= torch.arange(24, device=DEVICE)[:, None]  # losses from a few nats to hundreds
+    targets[-1] = NO_TARGET
+    check(chunked_cross_entropy, plain_linear_cross_entropy, [x, weight], targets, dtype=HALF)
 
 
 def test_cross_entropy_of_very_negative_logits_ignores_the_padding():
@@ -99,8 +120,9 @@ def test_cross_entropy_of_very_negative_logits_ignores_the_padding():
     assert_accurate("loss", ChunkedCrossEntropy.apply(x, weight, targets, False), expected, largest_score=800)
 
 
-def test_a_target_beyond_the_vocabulary_gives_no_finite_loss():
-    assert ChunkedCrossEntropy.apply(randn(1, 8), randn(66, 8), torch.tensor([66], device=DEVICE), False).isnan()
+@both_widths
+def test_a_target_beyond_the_vocabulary_gives_no_finite_loss(dtype):
+    assert chunked_cross_entropy(randn(1, 32, dtype=dtype), randn(66, 32), torch.tensor([66], device=DEVICE)).isnan()
 
 
 @both_widths

@@ -1,0 +1,105 @@
+"""Runs programs that write a metrics.jsonl. They start and compile side by side, and each is then timed alone."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flashgpt.outputs import METRICS_FILE
+
+GPU_GIB = 76
+POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    overrides: Sequence[str]
+    steps: int  # it is ended once it has written as many
+    gib: int  # of the GPU, at most
+    settling: int = 25  # steps, after it gets the GPU to itself, whose speed still holds earlier ones
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Run:
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job, self.folder, self.log = job, folder, folder.with_name(f"{folder.name}.log")
+        self.lines: list[dict[str, Any]] = []
+        self.seconds_to_first_step = self.steps_before_turn = 0.0
+        self._start = time.perf_counter()
+        command = [sys.executable, job.script, *job.overrides, f"out_dir={folder}"]
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=os.environ | job.environment, start_new_session=True
+            )
+
+    def refresh(self) -> int:
+        """Returns the number of steps so far."""
+        has_ended, metrics = self._process.poll() is not None, self.folder / METRICS_FILE
+        if metrics.exists() and (whole_lines := metrics.read_text().split("\n")[:-1]):
+            self.lines += map(json.loads, whole_lines[len(self.lines) : self.job.steps])
+            self.seconds_to_first_step = self.seconds_to_first_step or time.perf_counter() - self._start
+        if has_ended and len(self.lines) < self.job.steps:
+            raise SystemExit(f"{self.folder.name} ended early: see {self.log}")
+        return len(self.lines)
+
+    def take_turn(self) -> None:
+        self.steps_before_turn = self.refresh()
+        self.send(signal.SIGCONT)
+        while self.refresh() < self.job.steps:
+            time.sleep(10 * POLL_SECONDS)
+        self.end()
+
+    def send(self, number: int) -> None:
+        """To its helper processes too."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def end(self) -> None:
+        self.send(signal.SIGKILL)
+        self._process.wait()
+
+    @property
+    def speed(self) -> float:
+        settled = self.steps_before_turn + self.job.settling
+        return statistics.median(line["tokens_per_second"] for line in self.lines if line["step"] > settled)
+
+    @property
+    def gib(self) -> float:
+        return self.lines[-1]["peak_memory_bytes"] / 2**30
+
+    @property
+    def val_losses(self) -> dict[int, float]:
+        return {line["step"]: line["val_loss"] for line in self.lines if "val_loss" in line}
+
+
+def run_jobs(jobs: Mapping[str, Job], folder: Path) -> dict[str, Run]:
+    """When one has made its first step, the others are suspended until it is done."""
+    waiting, running, done = dict(jobs), {}, {}
+    try:
+        while waiting or running:
+            if ready := [name for name, run in running.items() if run.refresh()]:
+                for run in running.values():
+                    run.send(signal.SIGSTOP)
+                running[ready[0]].take_turn()
+                done[ready[0]] = running.pop(ready[0])
+                print(f"{ready[0]} is done", file=sys.stderr)
+                continue
+            for run in running.values():
+                run.send(signal.SIGCONT)
+            for name, job in list(waiting.items()):
+                if job.gib + sum(run.job.gib for run in running.values()) <= GPU_GIB:
+                    running[name] = Run(waiting.pop(name), folder / name)
+            time.sleep(POLL_SECONDS)
+    finally:
+        for run in running.values():
+            run.end()
+    return done

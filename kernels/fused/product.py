@@ -1,0 +1,208 @@
+"""A matrix product for Hopper that hands each tile to an epilogue while the tile is still in the registers.
+
+One warp feeds a ring of shared memory. Two warpgroups take alternate tiles, and take turns on the tensor cores: while
+one multiplies, the other runs its epilogue.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from flashgpt.kernels.flash import current
+from flashgpt.kernels.flash.hopper.channel import Channel, make_barriers, receive, release, reserve
+from flashgpt.kernels.flash.hopper.intrinsics import (
+    STREAM_BARRIERS,
+    TURN_BARRIERS,
+    barrier_arrive,
+    barrier_wait,
+    count_to,
+    tma_load,
+    tma_store,
+)
+from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, block_layout
+from flashgpt.kernels.flash.hopper.warpgroup import product_layout, stage, zeros
+from flashgpt.kernels.flash.launch import cdiv, launch
+from flashgpt.kernels.flash.platform import platform_of
+
+# A tile is a few strips, one below the other. A strip is one product instruction's worth.
+ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(128), gl.constexpr(64)
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the warpgroups
+STRIPS = 2
+
+
+class Plan(NamedTuple):
+    strips: int
+    slots: int
+    transposed: bool  # whether the weight has a row for each column of the result
+    prologue: Any
+    epilogue: Any
+
+
+class Tile(NamedTuple):
+    """What an epilogue works with."""
+
+    row: Any
+    column: Any
+    out: Any
+    blocks: Any  # two strips of shared memory, which belong to this warpgroup
+    barriers: Any  # one for each block
+    count: Any  # of this warpgroup's earlier tiles
+
+
+def multiply(
+    x: Tensor, weight: Tensor, out: Tensor, *extras: Any, transposed: bool, prologue: Any, epilogue: Any
+) -> None:
+    """For each tile of `x @ weight`, calls `prologue(tile, extras)` and, later, `epilogue(tile, strips, extras)`."""
+    plan = Plan(STRIPS, {2: 5, 3: 4}[STRIPS], transposed, prologue, epilogue)
+    weights = describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
+    results = describe(out)
+    tiles = cdiv(results.shape[0], plan.strips * ROWS.value) * cdiv(results.shape[1], COLUMNS.value)
+    with current(x.device):
+        programs = min(tiles, platform_of(x.device).processors)
+        launch(product_kernel, programs, describe(x, ROWS, DEPTH), weights, results, extras, *plan, maxnreg=168)
+
+
+def describe(x: Tensor, rows: gl.constexpr = ROWS, columns: gl.constexpr = COLUMNS) -> TensorDescriptor:
+    block = [rows.value, columns.value]
+    return TensorDescriptor.from_tensor(x.flatten(0, -2).contiguous(), block, block_layout(columns.value, 16))
+
+
+@gluon.jit
+def product_kernel(
+    x: TensorMap,
+    weight: TensorMap,
+    out: TensorMap,
+    extras: gl.tuple,
+    STRIPS: gl.constexpr,
+    SLOTS: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    buffers = [allocate(x, SLOTS) for _ in count_to(STRIPS)], allocate(weight, SLOTS)
+    operands = Channel((x, weight), buffers, make_barriers(SLOTS, 1), (STREAM_BARRIERS, 128 + 32))
+    blocks = [allocate(out, 1).index(0) for _ in count_to(4)]
+    barriers = [make_barriers(1, 1).index(0) for _ in count_to(4)]
+    gl.warp_specialize(
+        [
+            (compute_tiles, (operands, out, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (compute_tiles, (operands, out, blocks, barriers, extras, SECOND, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (load_tiles, (operands, out, TRANSPOSED)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@gluon.jit
+def allocate(source: TensorMap, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = source.block_type.shape
+    return gl.allocate_shared_memory(source.dtype, [COUNT, SHAPE[0], SHAPE[1]], source.layout)
+
+
+@gluon.jit
+def grid_of(operands: Channel, out: TensorMap) -> gl.tuple:
+    return gl.cdiv(out.shape[0], len(operands.buffers[0]) * ROWS), gl.cdiv(out.shape[1], COLUMNS)
+
+
+@gluon.jit
+def corner_of(operands: Channel, out: TensorMap, index: gl.tensor) -> gl.tuple:
+    """Tiles run along the shorter side, whose operand stays in the cache, so that the other is read only once."""
+    down, across = grid_of(operands, out)
+    shorter = gl.minimum(down, across)
+    slow, fast = index // shorter, index % shorter
+    row, column = gl.where(across <= down, slow, fast), gl.where(across <= down, fast, slow)
+    return row * (len(operands.buffers[0]) * ROWS), column * COLUMNS
+
+
+@gluon.jit
+def load_tiles(operands: Channel, out: TensorMap, TRANSPOSED: gl.constexpr) -> None:
+    x, weight = operands.sources
+    strips, weights = operands.buffers
+    down, across = grid_of(operands, out)
+    count = 0
+    for index in range(gl.program_id(0), down * across, gl.num_programs(0)):
+        row, column = corner_of(operands, out, index)
+        for depth in range(0, x.shape[1], DEPTH):
+            slot = reserve(operands, count)
+            full = operands.full.index(slot)
+            mbarrier.expect(full, len(strips) * x.block_type.nbytes + weight.block_type.nbytes)
+            tma_load(weight, (column, depth) if TRANSPOSED else (depth, column), full, weights.index(slot))
+            for strip in gl.static_range(len(strips)):
+                tma_load(x, [row + strip * ROWS, depth], full, strips[strip].index(slot))
+            count += 1
+
+
+@gluon.jit
+def compute_tiles(
+    operands: Channel,
+    out: TensorMap,
+    blocks: gl.tuple,
+    barriers: gl.tuple,
+    extras: gl.tuple,
+    GROUP: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    down, across = grid_of(operands, out)
+    if GROUP == SECOND:
+        barrier_arrive(TURN_BARRIERS + FIRST, 256)
+    for count in range(GROUP, gl.cdiv(down * across - gl.program_id(0), gl.num_programs(0)), 2):
+        row, column = corner_of(operands, out, gl.program_id(0) + count * gl.num_programs(0))
+        own_blocks, own_barriers = (blocks[GROUP], blocks[GROUP + 2]), (barriers[GROUP], barriers[GROUP + 2])
+        tile = Tile(row, column, out, own_blocks, own_barriers, count // 2)
+        if PROLOGUE is not None:
+            PROLOGUE(tile, extras)
+        EPILOGUE(tile, multiply_tile(operands, count, GROUP, TRANSPOSED), extras)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def multiply_tile(operands: Channel, earlier: gl.tensor, GROUP: gl.constexpr, TRANSPOSED: gl.constexpr) -> gl.tuple:
+    """The strips of the program's next tile."""
+    steps = gl.cdiv(operands.sources[0].shape[1], DEPTH)
+    first = earlier * steps
+    barrier_wait(TURN_BARRIERS + GROUP, 256)
+    sums = start_step(operands, first, [zeros(COLUMNS) for _ in operands.buffers[0]], False, TRANSPOSED)
+    for count in range(first + 1, first + steps):
+        sums = start_step(operands, count, sums, True, TRANSPOSED)
+        warpgroup_mma_wait(len(sums), deps=sums)
+        release(operands, count - 1)
+    barrier_arrive(TURN_BARRIERS + 1 - GROUP, 256)
+    sums = warpgroup_mma_wait(0, deps=sums)
+    release(operands, first + steps - 1)
+    return sums
+
+
+@gluon.jit
+def start_step(
+    operands: Channel, count: gl.tensor, sums: gl.tuple, ADD: gl.constexpr, TRANSPOSED: gl.constexpr
+) -> gl.tuple:
+    slot = receive(operands, count)
+    strips, weights = operands.buffers
+    weight = weights.index(slot).permute((1, 0)) if TRANSPOSED else weights.index(slot)
+    return [
+        warpgroup_mma(strips[i].index(slot), weight, sums[i], use_acc=ADD, is_async=True) for i in count_to(len(sums))
+    ]
+
+
+@gluon.jit
+def rows_of(tile: Tile, STRIP: gl.constexpr) -> gl.tensor:
+    return tile.row + STRIP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(COLUMNS)))
+
+
+@gluon.jit
+def columns_of(tile: Tile) -> gl.tensor:
+    return tile.column + gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))
+
+
+@gluon.jit
+def store_strip(tile: Tile, target: TensorMap, values: gl.tensor, STRIP: gl.constexpr, BLOCK: gl.constexpr) -> None:
+    """Through a block that is free."""
+    stage(tile.blocks[BLOCK], values)
+    tma_store(target, [tile.row + STRIP * ROWS, tile.column], tile.blocks[BLOCK])
