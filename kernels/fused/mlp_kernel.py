@@ -8,38 +8,38 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from flashgpt.kernels.flash.hopper.intrinsics import tma_load, tma_store
 from flashgpt.kernels.flash.hopper.warpgroup import await_stores, product_layout
 from flashgpt.kernels.flash.scores import LOG2_E
-from flashgpt.kernels.fused.product import COLUMNS, ROWS, Tile, columns_of, describe, multiply, store_strip
+from flashgpt.kernels.fused.product import COLUMNS, ROWS, Tile, columns_of, multiply, store_strip
 
 
 def gelu_of_product(x: Tensor, weight: Tensor, bias: Tensor | None, approximate: str) -> tuple[Tensor, Tensor]:
     """GELU and its slope, at `x @ weight.T + bias`."""
     out, slope = (x.new_empty((*x.shape[:-1], len(weight))) for _ in range(2))
-    extras = [describe(slope), gl.constexpr(approximate == "tanh")] + ([] if bias is None else [bias])
-    multiply(x, weight, out, *extras, transposed=True, prologue=None, epilogue=store_gelu)
+    extras = [gl.constexpr(approximate == "tanh")] + ([] if bias is None else [bias])
+    multiply(x, weight, out, *extras, transposed=True, prologue=None, epilogue=store_gelu, twin=slope)
     return out, slope
 
 
 def slope_times_product(slope: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
     """`slope * (dy @ weight)`."""
     out = slope.new_empty(slope.shape)
-    multiply(dy, weight, out, describe(slope), transposed=False, prologue=fetch_slopes, epilogue=store_times_slopes)
+    multiply(dy, weight, out, twin=slope, transposed=False, prologue=fetch_slopes, epilogue=store_times_slopes)
     return out
 
 
 @gluon.jit
 def store_gelu(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
-    """`extras` are the slopes, whether the GELU is the approximate one, and a bias if there is one."""
+    """`extras` are whether the GELU is the approximate one, and a bias if there is one."""
     for strip in gl.static_range(len(strips)):
         # The branch also keeps ptxas from starting on every strip at once, which spills registers.
         if tile.row + strip * ROWS < tile.out.shape[0]:
             x = strips[strip]
-            if len(extras) > 2:
-                x += gl.load(extras[2] + columns_of(tile), columns_of(tile) < tile.out.shape[1], 0.0)[None, :]
-            value, slope = tanh_gelu(x) if extras[1] else exact_gelu(x)
+            if len(extras) > 1:
+                x += gl.load(extras[1] + columns_of(tile), columns_of(tile) < tile.out.shape[1], 0.0)[None, :]
+            value, slope = tanh_gelu(x) if extras[0] else exact_gelu(x)
             value, slope = value.to(tile.out.dtype), slope.to(tile.out.dtype)
             await_stores()
             tile.blocks[0].store(value)
-            store_strip(tile, extras[0], slope, strip, 1)
+            store_strip(tile, tile.twin, slope, strip, 1)
             tma_store(tile.out, [tile.row + strip * ROWS, tile.column], tile.blocks[0])
 
 
@@ -53,7 +53,7 @@ def fetch_slope(tile: Tile, slopes: gl.tensor, STRIP: gl.constexpr) -> None:
 def fetch_slopes(tile: Tile, extras: gl.tuple) -> None:
     await_stores()
     for strip in gl.static_range(2):
-        fetch_slope(tile, extras[0], strip)
+        fetch_slope(tile, tile.twin, strip)
 
 
 @gluon.jit
@@ -61,7 +61,7 @@ def store_times_slopes(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
     for strip in gl.static_range(len(strips)):
         if strip == 1 and len(strips) == 3:
             await_stores()
-            fetch_slope(tile, extras[0], 2)
+            fetch_slope(tile, tile.twin, 2)
         mbarrier.wait(tile.barriers[strip % 2], strip // 2 if len(strips) == 3 and strip != 1 else tile.count & 1)
         slopes = tile.blocks[strip % 2].load(product_layout(COLUMNS)).to(gl.float32)
         store_strip(tile, tile.out, strips[strip] * slopes, strip, strip % 2)

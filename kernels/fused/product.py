@@ -48,22 +48,30 @@ class Tile(NamedTuple):
     row: Any
     column: Any
     out: Any
+    twin: Any  # a second tensor of its shape
     blocks: Any  # two strips of shared memory, which belong to this warpgroup
     barriers: Any  # one for each block
     count: Any  # of this warpgroup's earlier tiles
 
 
 def multiply(
-    x: Tensor, weight: Tensor, out: Tensor, *extras: Any, transposed: bool, prologue: Any, epilogue: Any
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    *extras: Any,
+    transposed: bool,
+    prologue: Any,
+    epilogue: Any,
+    twin: Tensor | None = None,
 ) -> None:
     """For each tile of `x @ weight`, calls `prologue(tile, extras)` and, later, `epilogue(tile, strips, extras)`."""
     plan = Plan(STRIPS, {2: 5, 3: 4}[STRIPS], transposed, prologue, epilogue)
     weights = describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
-    results = describe(out)
-    tiles = cdiv(results.shape[0], plan.strips * ROWS.value) * cdiv(results.shape[1], COLUMNS.value)
+    results = describe(out), describe(out if twin is None else twin)
+    tiles = cdiv(results[0].shape[0], plan.strips * ROWS.value) * cdiv(results[0].shape[1], COLUMNS.value)
     with current(x.device):
         programs = min(tiles, platform_of(x.device).processors)
-        launch(product_kernel, programs, describe(x, ROWS, DEPTH), weights, results, extras, *plan, maxnreg=168)
+        launch(product_kernel, programs, describe(x, ROWS, DEPTH), weights, *results, extras, *plan, maxnreg=168)
 
 
 def describe(x: Tensor, rows: gl.constexpr = ROWS, columns: gl.constexpr = COLUMNS) -> TensorDescriptor:
@@ -76,6 +84,7 @@ def product_kernel(
     x: TensorMap,
     weight: TensorMap,
     out: TensorMap,
+    twin: TensorMap,
     extras: gl.tuple,
     STRIPS: gl.constexpr,
     SLOTS: gl.constexpr,
@@ -89,8 +98,8 @@ def product_kernel(
     barriers = [make_barriers(1, 1).index(0) for _ in count_to(4)]
     gl.warp_specialize(
         [
-            (compute_tiles, (operands, out, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
-            (compute_tiles, (operands, out, blocks, barriers, extras, SECOND, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (compute_tiles, (operands, out, twin, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (compute_tiles, (operands, out, twin, blocks, barriers, extras, SECOND, TRANSPOSED, PROLOGUE, EPILOGUE)),
             (load_tiles, (operands, out, TRANSPOSED)),
         ],
         [4, 1],
@@ -141,6 +150,7 @@ def load_tiles(operands: Channel, out: TensorMap, TRANSPOSED: gl.constexpr) -> N
 def compute_tiles(
     operands: Channel,
     out: TensorMap,
+    twin: TensorMap,
     blocks: gl.tuple,
     barriers: gl.tuple,
     extras: gl.tuple,
@@ -155,7 +165,7 @@ def compute_tiles(
     for count in range(GROUP, gl.cdiv(down * across - gl.program_id(0), gl.num_programs(0)), 2):
         row, column = corner_of(operands, out, gl.program_id(0) + count * gl.num_programs(0))
         own_blocks, own_barriers = (blocks[GROUP], blocks[GROUP + 2]), (barriers[GROUP], barriers[GROUP + 2])
-        tile = Tile(row, column, out, own_blocks, own_barriers, count // 2)
+        tile = Tile(row, column, out, twin, own_blocks, own_barriers, count // 2)
         if PROLOGUE is not None:
             PROLOGUE(tile, extras)
         EPILOGUE(tile, multiply_tile(operands, count, GROUP, TRANSPOSED), extras)
