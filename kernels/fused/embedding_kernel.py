@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash import current
-from flashgpt.kernels.flash.launch import launch, padded
+from flashgpt.kernels.flash.launch import await_earlier_kernels, padded
+from flashgpt.kernels.fused.launch import launch
 
 
 def move_rows(
@@ -15,18 +15,18 @@ def move_rows(
     vocab, width = table.shape
     places = 0 if position_table is None else len(position_table)
     tensors = x, tokens.contiguous(), table, positions.contiguous(), position_table
-    with current(x.device):
-        sizes = positions.numel(), vocab, places, width, padded(width)
-        launch(
-            move_rows_kernel,
-            tokens.numel(),
-            *tensors,
-            *sizes,
-            backward,
-            num_warps=2,
-            debug=True,
-            sanitize_overflow=False,
-        )
+    sizes = positions.numel(), vocab, places, width, padded(width)
+    launch(
+        move_rows_kernel,
+        x.device,
+        tokens.numel(),
+        *tensors,
+        *sizes,
+        backward,
+        num_warps=2,
+        debug=True,
+        sanitize_overflow=False,
+    )
 
 
 @triton.jit(do_not_specialize=["period", "vocab", "places"])
@@ -43,6 +43,7 @@ def move_rows_kernel(
     BLOCK: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row, feature = tl.program_id(0), tl.arange(0, BLOCK)
     x, inside = x + row.to(tl.int64) * WIDTH + feature, feature < WIDTH
     table += read_index(tokens + row, vocab) * WIDTH + feature

@@ -13,10 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from flashgpt.kernels.flash import current
 from flashgpt.kernels.flash.hopper.intrinsics import sync_warps
-from flashgpt.kernels.flash.launch import cdiv, launch, padded
+from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, padded
 from flashgpt.kernels.flash.scores import LOG2_E
+from flashgpt.kernels.fused.launch import launch
 from flashgpt.kernels.fused.loss import Chunk
 from flashgpt.kernels.fused.product import COLUMNS, Tile, columns_of, multiply, rows_of, store_strip
 
@@ -30,23 +30,23 @@ def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     chosen, scaled_x = x.new_empty(rows, dtype=torch.float32), torch.empty_like(x)
     sums = chosen.new_empty(rows, tiles := cdiv(columns, COLUMNS.value))
     sizes = vocab, width, padded(width)
-    with current(x.device):
-        launch(target_logit_kernel, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
-        multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, prologue=None, epilogue=store_odds)
-        launch(
-            finish_kernel,
-            rows,
-            *chunk,
-            weight,
-            chosen,
-            sums,
-            scaled_x,
-            *sizes,
-            columns,
-            tiles,
-            padded(tiles),
-            num_warps=1,
-        )
+    launch(target_logit_kernel, x.device, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
+    multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, prologue=None, epilogue=store_odds)
+    launch(
+        finish_kernel,
+        x.device,
+        rows,
+        *chunk,
+        weight,
+        chosen,
+        sums,
+        scaled_x,
+        *sizes,
+        columns,
+        tiles,
+        padded(tiles),
+        num_warps=1,
+    )
     return scaled_x
 
 
@@ -66,6 +66,7 @@ def target_logit_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row = tl.program_id(0)
     target = tl.load(targets + row)
     embedding = load_row(weight, tl.where((target >= 0) & (target < VOCAB), target, 0), WIDTH, BLOCK)
@@ -106,6 +107,7 @@ def finish_kernel(
     TILES: tl.constexpr,
     TILES_BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row = tl.program_id(0)
     odds += row.to(tl.int64) * PADDED_VOCAB
     features, target = load_row(x, row, WIDTH, BLOCK), tl.load(targets + row)

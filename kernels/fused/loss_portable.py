@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash import current
-from flashgpt.kernels.flash.launch import launch, padded
+from flashgpt.kernels.flash.launch import await_earlier_kernels, padded
+from flashgpt.kernels.fused.launch import launch
 from flashgpt.kernels.fused.loss import Chunk
 
 LARGEST_BLOCK = 2048
@@ -14,9 +14,8 @@ LARGEST_BLOCK = 2048
 
 def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     logits, columns = torch.mm(chunk.x, weight.T, out=chunk.room), len(weight)
-    with current(logits.device):
-        sizes = vocab, columns, min(padded(columns), LARGEST_BLOCK)
-        launch(cross_entropy_kernel, len(logits), logits, chunk.targets, chunk.losses, *sizes)
+    sizes = vocab, columns, min(padded(columns), LARGEST_BLOCK)
+    launch(cross_entropy_kernel, logits.device, len(logits), logits, chunk.targets, chunk.losses, *sizes)
     chunk.factors.fill_(1)
     return chunk.x
 
@@ -30,6 +29,7 @@ def cross_entropy_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row = tl.program_id(0)
     logits += row.to(tl.int64) * COLUMNS
     target = tl.load(targets + row)

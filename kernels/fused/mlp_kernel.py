@@ -6,7 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from flashgpt.kernels.flash.hopper.intrinsics import tma_load, tma_store
-from flashgpt.kernels.flash.hopper.warpgroup import await_stores, product_layout
+from flashgpt.kernels.flash.hopper.products import product_layout
+from flashgpt.kernels.flash.hopper.warpgroup import await_stores
 from flashgpt.kernels.flash.scores import LOG2_E
 from flashgpt.kernels.fused.product import COLUMNS, ROWS, Tile, columns_of, multiply, store_strip
 

@@ -12,7 +12,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from flashgpt.kernels.flash import current
 from flashgpt.kernels.flash.hopper.channel import Channel, make_barriers, receive, release, reserve
 from flashgpt.kernels.flash.hopper.intrinsics import (
     STREAM_BARRIERS,
@@ -23,10 +22,12 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
     tma_load,
     tma_store,
 )
+from flashgpt.kernels.flash.hopper.products import product_layout, zeros
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, block_layout
-from flashgpt.kernels.flash.hopper.warpgroup import product_layout, stage, zeros
-from flashgpt.kernels.flash.launch import cdiv, launch
+from flashgpt.kernels.flash.hopper.warpgroup import stage
+from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv
 from flashgpt.kernels.flash.platform import platform_of
+from flashgpt.kernels.fused.launch import launch
 
 # A tile is a few strips, one below the other. A strip is one product instruction's worth.
 ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(128), gl.constexpr(64)
@@ -69,9 +70,8 @@ def multiply(
     weights = describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
     results = describe(out), describe(out if twin is None else twin)
     tiles = cdiv(results[0].shape[0], plan.strips * ROWS.value) * cdiv(results[0].shape[1], COLUMNS.value)
-    with current(x.device):
-        programs = min(tiles, platform_of(x.device).processors)
-        launch(product_kernel, programs, describe(x, ROWS, DEPTH), weights, *results, extras, *plan, maxnreg=168)
+    programs = min(tiles, platform_of(x.device).processors)
+    launch(product_kernel, x.device, programs, describe(x, ROWS, DEPTH), weights, *results, extras, *plan, maxnreg=168)
 
 
 def describe(x: Tensor, rows: gl.constexpr = ROWS, columns: gl.constexpr = COLUMNS) -> TensorDescriptor:
@@ -96,6 +96,7 @@ def product_kernel(
     operands = Channel((x, weight), buffers, make_barriers(SLOTS, 1), (STREAM_BARRIERS, 128 + 32))
     blocks = [allocate(out, 1).index(0) for _ in count_to(4)]
     barriers = [make_barriers(1, 1).index(0) for _ in count_to(4)]
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (compute_tiles, (operands, out, twin, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash import current
-from flashgpt.kernels.flash.launch import cdiv, launch, padded
+from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, padded
+from flashgpt.kernels.fused.launch import launch
 
 BLOCK_PAIRS = 2048
 
@@ -16,8 +16,7 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, turned_heads: int, direction: floa
     rows, block_rows = batch * length * heads, BLOCK_PAIRS // padded(half)
     tensors = x.contiguous(), cos.contiguous(), sin.contiguous(), out
     sizes = rows, cos.numel() // half, heads, turned_heads, half, block_rows, padded(half)
-    with current(x.device):
-        launch(turn_kernel, cdiv(rows, block_rows), *tensors, direction, *sizes)
+    launch(turn_kernel, x.device, cdiv(rows, block_rows), *tensors, direction, *sizes)
     return out
 
 
@@ -36,6 +35,7 @@ def turn_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     index, inside = row.to(tl.int64) * (2 * HALF) + column, (row < rows) & (column < HALF)
     angle, turns = row // HEADS % positions * HALF + column, inside & (row % HEADS < TURNED_HEADS)
