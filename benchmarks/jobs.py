@@ -55,7 +55,7 @@ class Run:
         self.steps_before_turn = self.refresh()
         self.send(signal.SIGCONT)
         while self.refresh() < self.job.steps:
-            time.sleep(10 * POLL_SECONDS)
+            time.sleep(5 * POLL_SECONDS)
         self.end()
 
     def send(self, number: int) -> None:
@@ -66,6 +66,9 @@ class Run:
     def end(self) -> None:
         self.send(signal.SIGKILL)
         self._process.wait()
+
+    def __str__(self) -> str:
+        return f"had the GPU from step {self.steps_before_turn:.0f} to {self.lines[-1]}"
 
     @property
     def speed(self) -> float:
@@ -91,7 +94,7 @@ def run_jobs(jobs: Mapping[str, Job], folder: Path) -> dict[str, Run]:
                     run.send(signal.SIGSTOP)
                 running[ready[0]].take_turn()
                 done[ready[0]] = running.pop(ready[0])
-                print(f"{ready[0]} is done", file=sys.stderr)
+                print(f"{ready[0]}: {done[ready[0]]}", file=sys.stderr)
                 continue
             for run in running.values():
                 run.send(signal.SIGCONT)
