@@ -33,7 +33,7 @@ class Run:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.folder, self.log = job, folder, folder.with_name(f"{folder.name}.log")
         self.lines: list[dict[str, Any]] = []
-        self.seconds_to_first_step = self.steps_before_turn = 0.0
+        self.seconds_to_first_step, self.steps_before_turn = 0.0, 0
         self._start = time.perf_counter()
         command = [sys.executable, job.script, *job.overrides, f"out_dir={folder}"]
         with self.log.open("w") as log:
@@ -41,22 +41,26 @@ class Run:
                 command, stdout=log, stderr=log, env=os.environ | job.environment, start_new_session=True
             )
 
-    def refresh(self) -> int:
-        """Returns the number of steps so far."""
-        has_ended, metrics = self._process.poll() is not None, self.folder / METRICS_FILE
+    def has_begun(self) -> bool:
+        """Whether it has made a step, or has ended without."""
+        self._read_lines()
+        return bool(self.lines) or self._process.poll() is not None
+
+    def take_turn(self) -> None:
+        self._read_lines()
+        self.steps_before_turn = len(self.lines)
+        self.send(signal.SIGCONT)
+        while len(self.lines) < self.job.steps and self._process.poll() is None:
+            time.sleep(5 * POLL_SECONDS)
+            self._read_lines()
+        self._read_lines()
+        self.end()
+
+    def _read_lines(self) -> None:
+        metrics = self.folder / METRICS_FILE
         if metrics.exists() and (whole_lines := metrics.read_text().split("\n")[:-1]):
             self.lines += map(json.loads, whole_lines[len(self.lines) : self.job.steps])
             self.seconds_to_first_step = self.seconds_to_first_step or time.perf_counter() - self._start
-        if has_ended and len(self.lines) < self.job.steps:
-            raise SystemExit(f"{self.folder.name} ended early: see {self.log}")
-        return len(self.lines)
-
-    def take_turn(self) -> None:
-        self.steps_before_turn = self.refresh()
-        self.send(signal.SIGCONT)
-        while self.refresh() < self.job.steps:
-            time.sleep(5 * POLL_SECONDS)
-        self.end()
 
     def send(self, number: int) -> None:
         """To its helper processes too."""
@@ -66,9 +70,6 @@ class Run:
     def end(self) -> None:
         self.send(signal.SIGKILL)
         self._process.wait()
-
-    def __str__(self) -> str:
-        return f"had the GPU from step {self.steps_before_turn:.0f} to {self.lines[-1]}"
 
     @property
     def speed(self) -> float:
@@ -89,12 +90,12 @@ def run_jobs(jobs: Mapping[str, Job], folder: Path) -> dict[str, Run]:
     waiting, running, done = dict(jobs), {}, {}
     try:
         while waiting or running:
-            if ready := [name for name, run in running.items() if run.refresh()]:
+            if ready := [name for name, run in running.items() if run.has_begun()]:
                 for run in running.values():
                     run.send(signal.SIGSTOP)
                 running[ready[0]].take_turn()
                 done[ready[0]] = running.pop(ready[0])
-                print(f"{ready[0]}: {done[ready[0]]}", file=sys.stderr)
+                print(f"{ready[0]} has had its turn", file=sys.stderr)
                 continue
             for run in running.values():
                 run.send(signal.SIGCONT)
@@ -105,4 +106,6 @@ def run_jobs(jobs: Mapping[str, Job], folder: Path) -> dict[str, Run]:
     finally:
         for run in running.values():
             run.end()
+    if failed := [str(run.log) for run in done.values() if len(run.lines) < run.job.steps]:
+        raise SystemExit(f"ended early: see {', '.join(failed)}")
     return done

@@ -95,6 +95,7 @@ class Trainer:
             self.optimizer.grad_scale = ((norm + 1e-6) / clip).clamp(min=1)  # type: ignore[attr-defined]
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.optimizer.grad_scale = None  # type: ignore[attr-defined]
         self.optimizer.zero_grad()
         return torch.stack([loss, norm])
 
