@@ -1,4 +1,7 @@
-"""Runs programs that write a metrics.jsonl. They start and compile side by side, and each is then timed alone."""
+"""Runs programs that write a metrics.jsonl. They start and compile side by side, and each is then timed alone.
+
+Once one has made its first step, the others are suspended until it is done.
+"""
 
 import json
 import os
@@ -15,7 +18,8 @@ from typing import Any
 
 from flashgpt.outputs import METRICS_FILE
 
-GPU_GIB = 76
+GPU_GIB = 77
+WAITING_GIB = 1.5  # a run that is held back has only its weights on the GPU
 POLL_SECONDS = 0.02
 
 
@@ -86,26 +90,27 @@ class Run:
 
 
 def run_jobs(jobs: Mapping[str, Job], folder: Path) -> dict[str, Run]:
-    """When one has made its first step, the others are suspended until it is done."""
-    waiting, running, done = dict(jobs), {}, {}
+    runs = {name: Run(job, folder / name) for name, job in jobs.items()}
+    waiting, admitted = list(runs.values()), []
     try:
-        while waiting or running:
-            if ready := [name for name, run in running.items() if run.has_begun()]:
-                for run in running.values():
+        while waiting or admitted:
+            for run in list(waiting):
+                if sum(other.job.gib for other in (run, *admitted)) + WAITING_GIB * (len(waiting) - 1) <= GPU_GIB:
+                    waiting.remove(run)
+                    admitted.append(run)
+            if ready := next((run for run in admitted if run.has_begun()), None):
+                for run in (*waiting, *admitted):
                     run.send(signal.SIGSTOP)
-                running[ready[0]].take_turn()
-                done[ready[0]] = running.pop(ready[0])
-                print(f"{ready[0]} has had its turn", file=sys.stderr)
+                ready.take_turn()
+                admitted.remove(ready)
+                print(f"{ready.folder.name} had the GPU after step {ready.steps_before_turn}", file=sys.stderr)
                 continue
-            for run in running.values():
-                run.send(signal.SIGCONT)
-            for name, job in list(waiting.items()):
-                if job.gib + sum(run.job.gib for run in running.values()) <= GPU_GIB:
-                    running[name] = Run(waiting.pop(name), folder / name)
+            for run in (*waiting, *admitted):  # a run makes its folder after its imports, and before its first step
+                run.send(signal.SIGSTOP if run in waiting and run.folder.exists() else signal.SIGCONT)
             time.sleep(POLL_SECONDS)
     finally:
-        for run in running.values():
+        for run in (*waiting, *admitted):
             run.end()
-    if failed := [str(run.log) for run in done.values() if len(run.lines) < run.job.steps]:
+    if failed := [str(run.log) for run in runs.values() if len(run.lines) < run.job.steps]:
         raise SystemExit(f"ended early: see {', '.join(failed)}")
-    return done
+    return runs

@@ -32,15 +32,15 @@ def training_jobs(shakespeare: Path, book: Path, tokenizer: str) -> dict[str, Jo
         "small": Job(TRAIN, recipe, steps=750, gib=3, settling=55),
         "small_seed": Job(TRAIN, [*recipe, "seed=1"], steps=750, gib=3, settling=55),
         **{f"fast_{seed}": Job(TRAIN, [*fast, f"seed={seed}"], steps=600, gib=3, settling=55) for seed in SEEDS},
-        "book_baseline": Job(BASELINE, [*on_book, "experiment=shakespeare", often], steps=2000, gib=3, settling=55),
+        "book_baseline": Job(BASELINE, [*on_book, "experiment=shakespeare", often], steps=1750, gib=3, settling=55),
         "book": Job(TRAIN, [*on_book, "experiment=shakespeare_fast"], steps=600, gib=3, settling=55),
         "sampling_baseline": Job(SAMPLING, ["transformers"], steps=4, gib=2, settling=1),
         "sampling": Job(SAMPLING, ["flashgpt"], steps=8, gib=2, settling=1),
         "gpt2_long_baseline": Job(BASELINE, gpt2_long, steps=30, gib=18, settling=10),
         "gpt2_long": Job(TRAIN, gpt2_long, steps=30, gib=14, settling=10),
-        "naive": Job(TRAIN, [*long_context, "attention=naive"], steps=9, gib=36, settling=4),
+        "naive": Job(TRAIN, [*long_context, "attention=naive"], steps=9, gib=34, settling=4),
         "triton": Job(TRAIN, [*long_context, "attention=triton"], steps=200, gib=3),
-        "longest": Job(TRAIN, longest, steps=3, gib=52, settling=1),
+        "longest": Job(TRAIN, longest, steps=3, gib=44, settling=1),
     }
 
 

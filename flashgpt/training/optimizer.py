@@ -11,10 +11,10 @@ from flashgpt.model import GPT
 from flashgpt.training.muon import MuonWithAdamW
 
 
-def build_optimizer(model: GPT, config: OptimizerConfig) -> torch.optim.Optimizer:
+def build_optimizer(model: GPT, config: OptimizerConfig, *, recordable: bool = False) -> torch.optim.Optimizer:
     """Matrices decay; the norms' gains, whose neutral value is 1, do not.
 
-    On a GPU the rate is a tensor, so that a replayed step finds its latest value.
+    To be `recordable` in a CUDA graph, its rate is a tensor on the GPU, where a replay finds the latest value.
     """
     for_muon = [weight for weight in model.blocks.parameters() if weight.ndim >= 2] if config.muon_lr else []
     others = [weight for weight in model.parameters() if not any(weight is taken for taken in for_muon)]
@@ -24,11 +24,10 @@ def build_optimizer(model: GPT, config: OptimizerConfig) -> torch.optim.Optimize
     ]
     if config.muon_lr:
         groups.append({"params": for_muon, "momentum": config.muon_momentum, "rate_ratio": config.muon_lr / config.lr})
-    on_gpu = others[0].is_cuda
-    lr = torch.tensor(config.lr, device="cuda") if on_gpu else config.lr
+    lr = torch.tensor(config.lr, device="cuda") if recordable else config.lr
     kind = MuonWithAdamW if config.muon_lr else torch.optim.AdamW
     betas = config.beta1, config.beta2
-    return kind(groups, lr, betas, weight_decay=config.weight_decay, fused=True, capturable=on_gpu)
+    return kind(groups, lr, betas, weight_decay=config.weight_decay, fused=True, capturable=recordable)
 
 
 def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -54,8 +54,9 @@ class Trainer:
             self.kernel = self.model.attention_kernel(row.tokens, row.documents)
 
         self.parallel_model = world.parallelize(self.model, config.train.parallel, device)
-        self.replayer = Replayer(device, enabled=config.train.cuda_graph and not world.is_distributed)
-        self.optimizer = build_optimizer(self.model, config.optimizer)
+        recordable = self.hardware.is_gpu and not world.is_distributed
+        self.replayer = Replayer(device, enabled=recordable and config.train.cuda_graph)
+        self.optimizer = build_optimizer(self.model, config.optimizer, recordable=recordable)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.hardware.precision == "fp16")
 
     @property

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import await_earlier_kernels, padded
+from flashgpt.kernels.flash.launch import padded
 from flashgpt.kernels.fused.launch import launch
 
 
@@ -16,17 +16,8 @@ def move_rows(
     places = 0 if position_table is None else len(position_table)
     tensors = x, tokens.contiguous(), table, positions.contiguous(), position_table
     sizes = positions.numel(), vocab, places, width, padded(width)
-    launch(
-        move_rows_kernel,
-        x.device,
-        tokens.numel(),
-        *tensors,
-        *sizes,
-        backward,
-        num_warps=2,
-        debug=True,
-        sanitize_overflow=False,
-    )
+    options = {"num_warps": 2, "debug": True, "sanitize_overflow": False}  # `debug` keeps the assertion
+    launch(move_rows_kernel, x.device, tokens.numel(), *tensors, *sizes, backward, **options)
 
 
 @triton.jit(do_not_specialize=["period", "vocab", "places"])
@@ -43,7 +34,6 @@ def move_rows_kernel(
     BLOCK: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row, feature = tl.program_id(0), tl.arange(0, BLOCK)
     x, inside = x + row.to(tl.int64) * WIDTH + feature, feature < WIDTH
     table += read_index(tokens + row, vocab) * WIDTH + feature

@@ -1,8 +1,5 @@
 """A product of 16-bit activations with fp32 weights, whose gradient leaves the tensor cores in fp32."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -45,35 +42,6 @@ def parameter_gradients(x: Tensor, dy: Tensor, has_bias: bool) -> tuple[Tensor, 
     return wide_product(dy.T, x), dy.sum(0, dtype=torch.float32) if has_bias else None
 
 
-def linear_gradients(x: Tensor, weight: Tensor, dy: Tensor, has_bias: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    with beside(x.device) as side:
-        with side:
-            dweight, dbias = parameter_gradients(x, dy, has_bias)
-        return dy @ weight, dweight, dbias
-
-
-SIDE = True
-
-
-@contextmanager
-def beside(device: torch.device) -> Iterator[AbstractContextManager[Any]]:
-    """Gives a second stream, which is joined at the end. One product then fills the processors that another leaves."""
-    if device.type != "cuda" or not SIDE:
-        yield nullcontext()
-        return
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(main)
-    try:
-        yield torch.cuda.stream(side)
-    finally:
-        main.wait_stream(side)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 class MixedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -85,4 +53,4 @@ class MixedLinear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return linear_gradients(x, weight, dy, has_bias=ctx.needs_input_grad[2])
+        return dy @ weight, *parameter_gradients(x, dy, has_bias=ctx.needs_input_grad[2])

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import fused
-from flashgpt.kernels.fused.linear import beside, wide_product
+from flashgpt.kernels.fused.linear import wide_product
 from flashgpt.kernels.runtime import follow_autocast, needs_autograd
 
 NO_TARGET = -100  # a target that is left out of the loss
 VOCAB_MULTIPLE = 64  # an odd vocabulary would keep all three products off the fast kernels
 CHUNK_LOGITS = 2**28  # the most at once
+LARGE_VOCAB = 2048  # below it, a pass over the logits costs less than the two over `x` that would replace it
 
 
 class Chunk(NamedTuple):
@@ -48,7 +49,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         padded = x.new_empty((vocab + -vocab % VOCAB_MULTIPLE, width))
         padded[:vocab] = weight
         padded[vocab:].zero_()
-        if x.dtype == torch.bfloat16 and fused.suits_hopper(padded):
+        if x.dtype == torch.bfloat16 and vocab >= LARGE_VOCAB and fused.suits_hopper(padded):
             from flashgpt.kernels.fused.loss_hopper import differentiate_logits
         else:
             from flashgpt.kernels.fused.loss_portable import differentiate_logits
@@ -60,17 +61,15 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             ctx.save_for_backward(dx, factors, dweight[:vocab])
             ctx.dtype = x.dtype
 
-        size = chunk_rows(len(padded))
+        size = 1 << (max(1, CHUNK_LOGITS // len(padded)).bit_length() - 1)
         room = x.new_empty((min(size, len(x)), len(padded)))
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
             chunk = Chunk(x[rows], targets[rows], room[: len(x) - start], losses[rows], factors[rows])
             scaled_x = differentiate_logits(chunk, padded, vocab)
             if differentiate:
-                with beside(x.device) as side:
-                    with side:
-                        wide_product(chunk.room, padded, dx[rows])
-                    wide_product(chunk.room.T, scaled_x, dweight, accumulate=start > 0)
+                wide_product(chunk.room, padded, dx[rows])
+                wide_product(chunk.room.T, scaled_x, dweight, accumulate=start > 0)
         return losses.sum()
 
     @staticmethod
@@ -79,7 +78,3 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         dx, factors, dweight = ctx.saved_tensors
         rounded = torch.mul(dx, (factors * dloss)[:, None], out=torch.empty_like(dx, dtype=ctx.dtype))
         return rounded, dweight * dloss, None, None
-
-
-def chunk_rows(vocab: int) -> int:
-    return 1 << (max(1, CHUNK_LOGITS // vocab).bit_length() - 1)

@@ -11,14 +11,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from flashgpt.kernels.flash.hopper.intrinsics import sync_warps
-from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, padded
+from flashgpt.kernels.flash.hopper.warpgroup import await_stores
+from flashgpt.kernels.flash.launch import cdiv, padded
 from flashgpt.kernels.flash.scores import LOG2_E
 from flashgpt.kernels.fused.launch import launch
 from flashgpt.kernels.fused.loss import Chunk
-from flashgpt.kernels.fused.product import COLUMNS, Tile, columns_of, multiply, rows_of, store_strip
+from flashgpt.kernels.fused.product import COLUMNS, STRIPS, Tile, columns_of, multiply, rows_of, store_strip
 
 MARGIN = tl.constexpr(32.0)  # of the reference over the target's logit
 LARGEST_SUM = tl.constexpr(2.0**90)  # with the margin, a loss of 94; the products that follow must not overflow
@@ -31,22 +30,9 @@ def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     sums = chosen.new_empty(rows, tiles := cdiv(columns, COLUMNS.value))
     sizes = vocab, width, padded(width)
     launch(target_logit_kernel, x.device, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
-    multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, prologue=None, epilogue=store_odds)
-    launch(
-        finish_kernel,
-        x.device,
-        rows,
-        *chunk,
-        weight,
-        chosen,
-        sums,
-        scaled_x,
-        *sizes,
-        columns,
-        tiles,
-        padded(tiles),
-        num_warps=1,
-    )
+    multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, epilogue=store_odds)
+    arguments = *chunk, weight, chosen, sums, scaled_x, *sizes, columns, tiles, padded(tiles)
+    launch(finish_kernel, x.device, rows, *arguments, num_warps=1)
     return scaled_x
 
 
@@ -66,7 +52,6 @@ def target_logit_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row = tl.program_id(0)
     target = tl.load(targets + row)
     embedding = load_row(weight, tl.where((target >= 0) & (target < VOCAB), target, 0), WIDTH, BLOCK)
@@ -76,7 +61,7 @@ def target_logit_kernel(
 @gluon.jit
 def store_odds(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
     chosen, sums, vocab = extras
-    for strip in gl.static_range(len(strips)):
+    for strip in gl.static_range(STRIPS):
         row = rows_of(tile, strip)
         exists = row < tile.out.shape[0]
         reference = (gl.load(chosen + row, exists, 0.0) + MARGIN) * LOG2_E
@@ -84,9 +69,9 @@ def store_odds(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
         if tile.column + COLUMNS > vocab:
             odds = gl.where(columns_of(tile)[None, :] < vocab, odds, 0.0)
         gl.store(sums + row * gl.cdiv(tile.out.shape[1], COLUMNS) + tile.column // COLUMNS, gl.sum(odds, 1), exists)
-        tma.store_wait(0 if strip == 0 else 1)
-        sync_warps()
-        store_strip(tile, tile.out, odds, strip, strip % 2)
+        if strip == 0:
+            await_stores()
+        store_strip(tile, tile.out, odds, strip, strip)
 
 
 @triton.jit
@@ -107,7 +92,6 @@ def finish_kernel(
     TILES: tl.constexpr,
     TILES_BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row = tl.program_id(0)
     odds += row.to(tl.int64) * PADDED_VOCAB
     features, target = load_row(x, row, WIDTH, BLOCK), tl.load(targets + row)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import await_earlier_kernels, padded
+from flashgpt.kernels.flash.launch import padded
 from flashgpt.kernels.fused.launch import launch
 from flashgpt.kernels.fused.loss import Chunk
 
@@ -29,7 +29,6 @@ def cross_entropy_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row = tl.program_id(0)
     logits += row.to(tl.int64) * COLUMNS
     target = tl.load(targets + row)

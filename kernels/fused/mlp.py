@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels.fused import suits_hopper
-from flashgpt.kernels.fused.linear import beside, linear, linear_gradients, parameter_gradients, trains_mixed
+from flashgpt.kernels.fused.linear import linear, parameter_gradients, trains_mixed
 from flashgpt.kernels.runtime import follow_autocast
 
 
@@ -53,8 +53,7 @@ class FusedGeluMLP(torch.autograd.Function):
         from flashgpt.kernels.fused.mlp_kernel import slope_times_product
 
         x, up, down, hidden, slope = ctx.saved_tensors
-        with beside(x.device) as side:
-            with side:
-                down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
-            dinner = slope_times_product(slope, dy, down)
-        return *linear_gradients(x, up, dinner, has_bias=ctx.needs_input_grad[2]), *down_gradients, None
+        down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
+        dinner = slope_times_product(slope, dy, down)
+        up_gradients = parameter_gradients(x, dinner, has_bias=ctx.needs_input_grad[2])
+        return dinner @ up, *up_gradients, *down_gradients, None

@@ -9,14 +9,14 @@ from flashgpt.kernels.flash.hopper.intrinsics import tma_load, tma_store
 from flashgpt.kernels.flash.hopper.products import product_layout
 from flashgpt.kernels.flash.hopper.warpgroup import await_stores
 from flashgpt.kernels.flash.scores import LOG2_E
-from flashgpt.kernels.fused.product import COLUMNS, ROWS, Tile, columns_of, multiply, store_strip
+from flashgpt.kernels.fused.product import COLUMNS, ROWS, STRIPS, Tile, columns_of, multiply, store_strip
 
 
 def gelu_of_product(x: Tensor, weight: Tensor, bias: Tensor | None, approximate: str) -> tuple[Tensor, Tensor]:
     """GELU and its slope, at `x @ weight.T + bias`."""
     out, slope = (x.new_empty((*x.shape[:-1], len(weight))) for _ in range(2))
     extras = [gl.constexpr(approximate == "tanh")] + ([] if bias is None else [bias])
-    multiply(x, weight, out, *extras, transposed=True, prologue=None, epilogue=store_gelu, twin=slope)
+    multiply(x, weight, out, *extras, transposed=True, epilogue=store_gelu, twin=slope)
     return out, slope
 
 
@@ -30,7 +30,7 @@ def slope_times_product(slope: Tensor, dy: Tensor, weight: Tensor) -> Tensor:
 @gluon.jit
 def store_gelu(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
     """`extras` are whether the GELU is the approximate one, and a bias if there is one."""
-    for strip in gl.static_range(len(strips)):
+    for strip in gl.static_range(STRIPS):
         # The branch also keeps ptxas from starting on every strip at once, which spills registers.
         if tile.row + strip * ROWS < tile.out.shape[0]:
             x = strips[strip]
@@ -45,27 +45,19 @@ def store_gelu(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
 
 
 @gluon.jit
-def fetch_slope(tile: Tile, slopes: gl.tensor, STRIP: gl.constexpr) -> None:
-    mbarrier.expect(tile.barriers[STRIP % 2], slopes.block_type.nbytes)
-    tma_load(slopes, [tile.row + STRIP * ROWS, tile.column], tile.barriers[STRIP % 2], tile.blocks[STRIP % 2])
-
-
-@gluon.jit
-def fetch_slopes(tile: Tile, extras: gl.tuple) -> None:
+def fetch_slopes(tile: Tile) -> None:
     await_stores()
-    for strip in gl.static_range(2):
-        fetch_slope(tile, tile.twin, strip)
+    for strip in gl.static_range(STRIPS):
+        mbarrier.expect(tile.barriers[strip], tile.twin.block_type.nbytes)
+        tma_load(tile.twin, [tile.row + strip * ROWS, tile.column], tile.barriers[strip], tile.blocks[strip])
 
 
 @gluon.jit
 def store_times_slopes(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
-    for strip in gl.static_range(len(strips)):
-        if strip == 1 and len(strips) == 3:
-            await_stores()
-            fetch_slope(tile, tile.twin, 2)
-        mbarrier.wait(tile.barriers[strip % 2], strip // 2 if len(strips) == 3 and strip != 1 else tile.count & 1)
-        slopes = tile.blocks[strip % 2].load(product_layout(COLUMNS)).to(gl.float32)
-        store_strip(tile, tile.out, strips[strip] * slopes, strip, strip % 2)
+    for strip in gl.static_range(STRIPS):
+        mbarrier.wait(tile.barriers[strip], tile.count & 1)
+        slopes = tile.blocks[strip].load(product_layout(COLUMNS)).to(gl.float32)
+        store_strip(tile, tile.out, strips[strip] * slopes, strip, strip)
 
 
 @gluon.jit

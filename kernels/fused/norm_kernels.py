@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, padded
+from flashgpt.kernels.flash.launch import cdiv, padded
 from flashgpt.kernels.flash.platform import platform_of
 from flashgpt.kernels.flash.scores import scramble
 from flashgpt.kernels.fused.launch import launch
 
 WARPS_PER_PROCESSOR = 16  # in the backward pass, where each program also sums the weights' gradients over its rows
-SUM_TILE = 1024, 8
+SUM_ROWS, SUM_COLUMNS = 1024, 8
 
 
 def forward(
@@ -57,17 +57,8 @@ def backward(
     shares = sums.new_empty((programs, *sums.shape))
     tensors = dtotal.contiguous(), dnormed.contiguous(), total, weight, moments, dstream, dupdate, shares
     launch(backward_kernel, total.device, programs, *tensors, seed, rate, rows, width, center, has_bias, **block)
-    launch(
-        sum_kernel,
-        total.device,
-        cdiv(sums.numel(), SUM_TILE[1]),
-        shares,
-        sums,
-        programs,
-        sums.numel(),
-        *SUM_TILE,
-        num_warps=8,
-    )
+    sizes = programs, sums.numel(), SUM_ROWS, SUM_COLUMNS
+    launch(sum_kernel, total.device, cdiv(sums.numel(), SUM_COLUMNS), shares, sums, *sizes, num_warps=8)
     return dstream, dstream if dupdate is None else dupdate, sums[0], sums[1] if has_bias else None
 
 
@@ -102,7 +93,6 @@ def forward_kernel(
     CENTER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     index, inside = row.to(tl.int64) * WIDTH + column, column < WIDTH
     x = drop(tl.load(update + index, inside, 0.0).to(tl.float32), seed, rate, row, column)
@@ -140,7 +130,6 @@ def backward_kernel(
     HAS_BIAS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
@@ -176,7 +165,6 @@ def sum_kernel(
     shares: tl.tensor, sums: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """PyTorch gives a sum this narrow too few programs, and takes several times as long."""
-    await_earlier_kernels()
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, rows, ROWS):

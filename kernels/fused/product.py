@@ -25,22 +25,15 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
 from flashgpt.kernels.flash.hopper.products import product_layout, zeros
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, block_layout
 from flashgpt.kernels.flash.hopper.warpgroup import stage
-from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv
+from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.flash.platform import platform_of
 from flashgpt.kernels.fused.launch import launch
 
-# A tile is a few strips, one below the other. A strip is one product instruction's worth.
+# A tile is two strips, one below the other. A strip is what one product instruction covers.
 ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(128), gl.constexpr(64)
+STRIPS = gl.constexpr(2)
+SLOTS = gl.constexpr(5)  # with the warpgroups' own blocks, all of shared memory
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the warpgroups
-STRIPS = 2
-
-
-class Plan(NamedTuple):
-    strips: int
-    slots: int
-    transposed: bool  # whether the weight has a row for each column of the result
-    prologue: Any
-    epilogue: Any
 
 
 class Tile(NamedTuple):
@@ -50,7 +43,7 @@ class Tile(NamedTuple):
     column: Any
     out: Any
     twin: Any  # a second tensor of its shape
-    blocks: Any  # two strips of shared memory, which belong to this warpgroup
+    blocks: Any  # shared memory for two strips, which belongs to this warpgroup
     barriers: Any  # one for each block
     count: Any  # of this warpgroup's earlier tiles
 
@@ -61,20 +54,23 @@ def multiply(
     out: Tensor,
     *extras: Any,
     transposed: bool,
-    prologue: Any,
     epilogue: Any,
+    prologue: Any = None,
     twin: Tensor | None = None,
 ) -> None:
-    """For each tile of `x @ weight`, calls `prologue(tile, extras)` and, later, `epilogue(tile, strips, extras)`."""
-    plan = Plan(STRIPS, {2: 5, 3: 4}[STRIPS], transposed, prologue, epilogue)
-    weights = describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
-    results = describe(out), describe(out if twin is None else twin)
-    tiles = cdiv(results[0].shape[0], plan.strips * ROWS.value) * cdiv(results[0].shape[1], COLUMNS.value)
+    """For each tile of `x @ weight` or, if `transposed`, of `x @ weight.T`, calls `epilogue(tile, strips, extras)`.
+
+    `prologue(tile)` comes before the tile's product, and can fetch what the epilogue will need.
+    """
+    operands = describe(x, ROWS, DEPTH), describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
+    results = describe(out, ROWS, COLUMNS), describe(out if twin is None else twin, ROWS, COLUMNS)
+    rows, columns = results[0].shape
+    tiles = cdiv(rows, STRIPS.value * ROWS.value) * cdiv(columns, COLUMNS.value)
     programs = min(tiles, platform_of(x.device).processors)
-    launch(product_kernel, x.device, programs, describe(x, ROWS, DEPTH), weights, *results, extras, *plan, maxnreg=168)
+    launch(product_kernel, x.device, programs, *operands, *results, extras, transposed, prologue, epilogue, maxnreg=168)
 
 
-def describe(x: Tensor, rows: gl.constexpr = ROWS, columns: gl.constexpr = COLUMNS) -> TensorDescriptor:
+def describe(x: Tensor, rows: gl.constexpr, columns: gl.constexpr) -> TensorDescriptor:
     block = [rows.value, columns.value]
     return TensorDescriptor.from_tensor(x.flatten(0, -2).contiguous(), block, block_layout(columns.value, 16))
 
@@ -86,8 +82,6 @@ def product_kernel(
     out: TensorMap,
     twin: TensorMap,
     extras: gl.tuple,
-    STRIPS: gl.constexpr,
-    SLOTS: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     PROLOGUE: gl.constexpr,
     EPILOGUE: gl.constexpr,
@@ -96,7 +90,6 @@ def product_kernel(
     operands = Channel((x, weight), buffers, make_barriers(SLOTS, 1), (STREAM_BARRIERS, 128 + 32))
     blocks = [allocate(out, 1).index(0) for _ in count_to(4)]
     barriers = [make_barriers(1, 1).index(0) for _ in count_to(4)]
-    await_earlier_kernels()
     gl.warp_specialize(
         [
             (compute_tiles, (operands, out, twin, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
@@ -115,34 +108,34 @@ def allocate(source: TensorMap, COUNT: gl.constexpr) -> gl.shared_memory_descrip
 
 
 @gluon.jit
-def grid_of(operands: Channel, out: TensorMap) -> gl.tuple:
-    return gl.cdiv(out.shape[0], len(operands.buffers[0]) * ROWS), gl.cdiv(out.shape[1], COLUMNS)
+def grid_of(out: TensorMap) -> gl.tuple:
+    return gl.cdiv(out.shape[0], STRIPS * ROWS), gl.cdiv(out.shape[1], COLUMNS)
 
 
 @gluon.jit
-def corner_of(operands: Channel, out: TensorMap, index: gl.tensor) -> gl.tuple:
+def corner_of(out: TensorMap, index: gl.tensor) -> gl.tuple:
     """Tiles run along the shorter side, whose operand stays in the cache, so that the other is read only once."""
-    down, across = grid_of(operands, out)
+    down, across = grid_of(out)
     shorter = gl.minimum(down, across)
     slow, fast = index // shorter, index % shorter
     row, column = gl.where(across <= down, slow, fast), gl.where(across <= down, fast, slow)
-    return row * (len(operands.buffers[0]) * ROWS), column * COLUMNS
+    return row * (STRIPS * ROWS), column * COLUMNS
 
 
 @gluon.jit
 def load_tiles(operands: Channel, out: TensorMap, TRANSPOSED: gl.constexpr) -> None:
     x, weight = operands.sources
     strips, weights = operands.buffers
-    down, across = grid_of(operands, out)
+    down, across = grid_of(out)
     count = 0
     for index in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        row, column = corner_of(operands, out, index)
+        row, column = corner_of(out, index)
         for depth in range(0, x.shape[1], DEPTH):
             slot = reserve(operands, count)
             full = operands.full.index(slot)
-            mbarrier.expect(full, len(strips) * x.block_type.nbytes + weight.block_type.nbytes)
+            mbarrier.expect(full, STRIPS * x.block_type.nbytes + weight.block_type.nbytes)
             tma_load(weight, (column, depth) if TRANSPOSED else (depth, column), full, weights.index(slot))
-            for strip in gl.static_range(len(strips)):
+            for strip in gl.static_range(STRIPS):
                 tma_load(x, [row + strip * ROWS, depth], full, strips[strip].index(slot))
             count += 1
 
@@ -160,15 +153,15 @@ def compute_tiles(
     PROLOGUE: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    down, across = grid_of(operands, out)
+    down, across = grid_of(out)
     if GROUP == SECOND:
         barrier_arrive(TURN_BARRIERS + FIRST, 256)
     for count in range(GROUP, gl.cdiv(down * across - gl.program_id(0), gl.num_programs(0)), 2):
-        row, column = corner_of(operands, out, gl.program_id(0) + count * gl.num_programs(0))
+        row, column = corner_of(out, gl.program_id(0) + count * gl.num_programs(0))
         own_blocks, own_barriers = (blocks[GROUP], blocks[GROUP + 2]), (barriers[GROUP], barriers[GROUP + 2])
         tile = Tile(row, column, out, twin, own_blocks, own_barriers, count // 2)
         if PROLOGUE is not None:
-            PROLOGUE(tile, extras)
+            PROLOGUE(tile)
         EPILOGUE(tile, multiply_tile(operands, count, GROUP, TRANSPOSED), extras)
     tma.store_wait(0)
 
@@ -179,10 +172,10 @@ def multiply_tile(operands: Channel, earlier: gl.tensor, GROUP: gl.constexpr, TR
     steps = gl.cdiv(operands.sources[0].shape[1], DEPTH)
     first = earlier * steps
     barrier_wait(TURN_BARRIERS + GROUP, 256)
-    sums = start_step(operands, first, [zeros(COLUMNS) for _ in operands.buffers[0]], False, TRANSPOSED)
+    sums = start_step(operands, first, [zeros(COLUMNS) for _ in count_to(STRIPS)], False, TRANSPOSED)
     for count in range(first + 1, first + steps):
         sums = start_step(operands, count, sums, True, TRANSPOSED)
-        warpgroup_mma_wait(len(sums), deps=sums)
+        warpgroup_mma_wait(STRIPS, deps=sums)
         release(operands, count - 1)
     barrier_arrive(TURN_BARRIERS + 1 - GROUP, 256)
     sums = warpgroup_mma_wait(0, deps=sums)
@@ -197,9 +190,7 @@ def start_step(
     slot = receive(operands, count)
     strips, weights = operands.buffers
     weight = weights.index(slot).permute((1, 0)) if TRANSPOSED else weights.index(slot)
-    return [
-        warpgroup_mma(strips[i].index(slot), weight, sums[i], use_acc=ADD, is_async=True) for i in count_to(len(sums))
-    ]
+    return [warpgroup_mma(strips[i].index(slot), weight, sums[i], use_acc=ADD, is_async=True) for i in count_to(STRIPS)]
 
 
 @gluon.jit

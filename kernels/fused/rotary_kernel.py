@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, padded
+from flashgpt.kernels.flash.launch import cdiv, padded
 from flashgpt.kernels.fused.launch import launch
 
 BLOCK_PAIRS = 2048
@@ -35,7 +35,6 @@ def turn_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    await_earlier_kernels()
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     index, inside = row.to(tl.int64) * (2 * HALF) + column, (row < rows) & (column < HALF)
     angle, turns = row // HEADS % positions * HALF + column, inside & (row % HEADS < TURNED_HEADS)

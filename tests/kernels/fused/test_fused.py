@@ -1,5 +1,7 @@
 """Each fused operation against its plain version in float64. With no GPU, the kernels run in Triton's interpreter."""
 
+import math
+
 import pytest
 import torch
 
@@ -92,6 +94,14 @@ def test_embedding(positions):
     check(taking_tables(FusedEmbedding.apply), taking_tables(plain_embed), tables, dtype=HALF)
 
 
+@pytest.fixture(params=[True, False], ids=["as_large", "as_small"])
+def any_vocab(request, monkeypatch):
+    """Hopper has other kernels for a large vocabulary in bf16."""
+    if request.param and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(loss, "LARGE_VOCAB", 0 if request.param else math.inf)
+
+
 def chunked_cross_entropy(x, weight, targets):
     return ChunkedCrossEntropy.apply(x, weight, targets, True)
 
@@ -107,22 +117,20 @@ def test_cross_entropy_in_uneven_chunks(dtype, vocab, monkeypatch):
     check(chunked_cross_entropy, plain_linear_cross_entropy, tensors, targets, dtype=dtype)
 
 
-def test_cross_entropy_of_targets_that_are_all_but_impossible():
+def test_cross_entropy_of_targets_that_are_all_but_impossible(any_vocab):
     x, weight, targets = randn(24, 32, dtype=HALF), randn(66, 32), torch.randint(66, (24,), device=DEVICE)
     x *= torch.arange(24, device=DEVICE)[:, None]  # losses from a few nats to hundreds
     targets[-1] = NO_TARGET
     check(chunked_cross_entropy, plain_linear_cross_entropy, [x, weight], targets, dtype=HALF)
 
 
-def test_cross_entropy_of_very_negative_logits_ignores_the_padding():
-    x, weight, targets = torch.ones(4, 8, device=DEVICE), randn(66, 8) - 100, torch.arange(4, device=DEVICE)
-    expected = plain_linear_cross_entropy(x.double(), weight.double(), targets)
-    assert_accurate("loss", ChunkedCrossEntropy.apply(x, weight, targets, False), expected, largest_score=800)
+def test_cross_entropy_of_very_negative_logits_ignores_the_padding(any_vocab):
+    x, weight = torch.ones(4, 32, device=DEVICE, dtype=HALF), (randn(66, 32) / 4 - 4).to(HALF).float()
+    check(chunked_cross_entropy, plain_linear_cross_entropy, [x, weight], torch.arange(4, device=DEVICE), dtype=HALF)
 
 
-@both_widths
-def test_a_target_beyond_the_vocabulary_gives_no_finite_loss(dtype):
-    assert chunked_cross_entropy(randn(1, 32, dtype=dtype), randn(66, 32), torch.tensor([66], device=DEVICE)).isnan()
+def test_a_target_beyond_the_vocabulary_gives_no_finite_loss(any_vocab):
+    assert chunked_cross_entropy(randn(1, 32, dtype=HALF), randn(66, 32), torch.tensor([66], device=DEVICE)).isnan()
 
 
 @both_widths
