@@ -89,7 +89,7 @@ class Trainer:
             loss += share.detach()
 
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.model.parameters()])
+        norm = torch.nn.utils.get_total_norm([w.grad for w in self.model.parameters() if w.grad is not None])
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if clip := self.config.optimizer.clip:
             # Fused optimizers divide the gradients by this as they read them, which saves clipping its own pass.

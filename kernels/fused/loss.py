@@ -1,6 +1,6 @@
 """The output projection and its cross-entropy, a chunk of rows at a time, so that the whole logits never exist."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,22 +9,13 @@ from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import fused
 from flashgpt.kernels.fused.linear import wide_product
+from flashgpt.kernels.fused.loss_chunk import Chunk
 from flashgpt.kernels.runtime import follow_autocast, needs_autograd
 
 NO_TARGET = -100  # a target that is left out of the loss
 VOCAB_MULTIPLE = 64  # an odd vocabulary would keep all three products off the fast kernels
 CHUNK_LOGITS = 2**28  # the most at once
 LARGE_VOCAB = 2048  # below it, a pass over the logits costs less than the two over `x` that would replace it
-
-
-class Chunk(NamedTuple):
-    """Some rows. A `differentiate_logits` fills in the last three, and returns `x` times `factors`."""
-
-    x: Tensor
-    targets: Tensor
-    room: Tensor  # for the gradient of the logits, over `factors`
-    losses: Tensor
-    factors: Tensor
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

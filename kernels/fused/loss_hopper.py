@@ -16,7 +16,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import await_stores
 from flashgpt.kernels.flash.launch import cdiv, padded
 from flashgpt.kernels.flash.scores import LOG2_E
 from flashgpt.kernels.fused.launch import launch
-from flashgpt.kernels.fused.loss import Chunk
+from flashgpt.kernels.fused.loss_chunk import Chunk
 from flashgpt.kernels.fused.product import COLUMNS, STRIPS, Tile, columns_of, multiply, rows_of, store_strip
 
 MARGIN = tl.constexpr(32.0)  # of the reference over the target's logit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flashgpt.kernels.flash.launch import padded
 from flashgpt.kernels.fused.launch import launch
-from flashgpt.kernels.fused.loss import Chunk
+from flashgpt.kernels.fused.loss_chunk import Chunk
 
 LARGEST_BLOCK = 2048
 

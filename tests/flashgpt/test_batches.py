@@ -55,3 +55,13 @@ def test_nothing_is_packed_without_the_mask_or_for_one_document():
     one_document = replace(WINDOWS, stream=TokenStream(np.arange(44), np.array([0, 43])))
     for windows in (replace(WINDOWS, document_mask=False), one_document):
         assert next(windows.micro_batches(np.array([0]))).documents is None
+
+
+def test_for_a_gpu_empty_documents_give_all_parts_one_shape(monkeypatch):
+    monkeypatch.setattr(Windows, "_to_device", lambda _, array: torch.from_numpy(array))
+    starts = np.array([0, 2, 20, 30])
+    plain, padded = (replace(WINDOWS, device=torch.device(name)).batch(starts, 2).parts for name in ("cpu", "cuda"))
+    assert [len(part.documents.offsets) for part in (*plain, *padded)] == [3 + 5, 3, 3 + 8, 3 + 8]
+    for one, other in zip(plain, padded, strict=True):
+        assert torch.equal(one.documents.offsets, other.documents.offsets.unique_consecutive())
+        assert torch.equal(one.documents.positions, other.documents.positions)

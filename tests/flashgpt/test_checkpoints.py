@@ -51,6 +51,7 @@ def after_step(monkeypatch):
     [
         ["model.dropout=0.1", "model.attention_dropout=0.1", "train.micro_batch_size=1"],
         ["model=llama_tiny", "model.sinks=true", "train.precision=fp16", "train.deterministic=true"],
+        ["optimizer=muon", "model.bias=true"],
     ],
 )
 def test_a_resumed_run_is_the_same_run_bit_for_bit(train, command, read_losses, options):

@@ -199,3 +199,15 @@ def test_help_lists_the_presets_and_the_values(command, name):
     assert "attention=auto|naive|sdpa|tiled|triton" in result.out
     assert "seed: 17" in result.out
     assert not list(Path().iterdir())
+
+
+def test_a_profile_traces_a_few_steps_and_changes_nothing(train, command, read_losses):
+    train("train.steps=9", "out_dir=plain")
+    train("train.steps=9", "train.stop_at=8", "profile=true", "out_dir=traced")
+    trace = Path("traced/trace.json")
+    names = [event["name"] for event in json.loads(trace.read_bytes())["traceEvents"]]
+    assert names.count("Optimizer.step#AdamW.step") == 5
+    trace.unlink()
+    assert command("train", "resume=traced").status == 0
+    assert not trace.exists()
+    assert read_losses("traced") == read_losses("plain")

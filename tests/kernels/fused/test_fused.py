@@ -1,5 +1,6 @@
 """Each fused operation against its plain version in float64. With no GPU, the kernels run in Triton's interpreter."""
 
+import json
 import math
 
 import pytest
@@ -15,7 +16,18 @@ from flashgpt.kernels.fused.norm import FusedAddAndNorm, plain_add_and_norm
 from flashgpt.kernels.fused.rotary import FusedRotation, plain_rotate
 from flashgpt.model import GPT, AttentionConfig, GPTConfig
 from tests.kernels.accuracy import assert_accurate
-from tests.kernels.support import BF16, DEVICE, FP16, FP32, ON_HOPPER, needs_triton, pick, poisoned_memory, randn
+from tests.kernels.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    ON_HOPPER,
+    needs_triton,
+    pick,
+    poisoned_memory,
+    randn,
+    run_python,
+)
 
 pytestmark = needs_triton
 HALF = pick(FP16, BF16)  # the interpreter does not round to bfloat16 as a GPU does
@@ -140,6 +152,21 @@ def test_rotation(dtype, positions):
     check(
         FusedRotation.apply, plain_rotate, [randn(2, 9, 8, 24, dtype=dtype)], angles.cos(), angles.sin(), 6, dtype=dtype
     )
+
+
+def test_the_hopper_products_compile_fit_and_overlap():
+    from tests.kernels.flash.platforms import PLATFORMS  # which needs Triton
+
+    result = run_python(
+        "import runpy; runpy.run_module('tests.kernels.fused.compile_offline', run_name='__main__')",
+        TRITON_INTERPRET="0",
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = json.loads(result.stdout.splitlines()[-1])
+    assert len(kernels) == 4
+    for shared_bytes, products, waits in kernels:
+        assert shared_bytes <= PLATFORMS["sm_90"].shared_bytes
+        assert products >= 4 * waits > 0  # short of registers, ptxas waits after every product
 
 
 @needs_hopper
