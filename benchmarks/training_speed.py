@@ -25,9 +25,6 @@ def training_jobs(shakespeare: Path, book: Path, tokenizer: str) -> dict[str, Jo
     long_context = ["experiment=long_context", f"data.path={book}", "data.document_mask=false", "train.log_every=1"]
     often = "train.eval_every=50"
     return {
-        "gpt2_baseline": Job(BASELINE, gpt2, steps=60, gib=18),
-        "gpt2": Job(TRAIN, gpt2, steps=60, gib=14),
-        "gpt2_seed": Job(TRAIN, [*gpt2, "seed=1"], steps=60, gib=14),
         "small_baseline": Job(BASELINE, [*recipe, often], steps=2000, gib=3, settling=55),
         "small": Job(TRAIN, recipe, steps=750, gib=3, settling=55),
         "small_seed": Job(TRAIN, [*recipe, "seed=1"], steps=750, gib=3, settling=55),
@@ -36,10 +33,13 @@ def training_jobs(shakespeare: Path, book: Path, tokenizer: str) -> dict[str, Jo
         "book": Job(TRAIN, [*on_book, "experiment=shakespeare_fast"], steps=600, gib=3, settling=55),
         "sampling_baseline": Job(SAMPLING, ["transformers"], steps=4, gib=2, settling=1),
         "sampling": Job(SAMPLING, ["flashgpt"], steps=8, gib=2, settling=1),
+        "triton": Job(TRAIN, [*long_context, "attention=triton"], steps=200, gib=3),
+        "gpt2_baseline": Job(BASELINE, gpt2, steps=60, gib=18),
+        "gpt2": Job(TRAIN, gpt2, steps=60, gib=14),
         "gpt2_long_baseline": Job(BASELINE, gpt2_long, steps=30, gib=18, settling=10),
         "gpt2_long": Job(TRAIN, gpt2_long, steps=30, gib=14, settling=10),
+        "gpt2_seed": Job(TRAIN, [*gpt2, "seed=1"], steps=60, gib=14),
         "naive": Job(TRAIN, [*long_context, "attention=naive"], steps=9, gib=34, settling=4),
-        "triton": Job(TRAIN, [*long_context, "attention=triton"], steps=200, gib=3),
         "longest": Job(TRAIN, longest, steps=3, gib=44, settling=1),
     }
 
