@@ -18,6 +18,7 @@ from typing import Any
 
 from flashgpt.outputs import METRICS_FILE
 
+ROOT = Path(__file__).parents[1]
 GPU_GIB = 77
 WAITING_GIB = 1.5  # a run that is held back has only its weights on the GPU
 POLL_SECONDS = 0.02
@@ -40,10 +41,10 @@ class Run:
         self.seconds_to_first_step, self.steps_before_turn = 0.0, 0
         self._start = time.perf_counter()
         command = [sys.executable, job.script, *job.overrides, f"out_dir={folder}"]
+        import_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # for a bare checkout
+        environment = {**os.environ, "PYTHONPATH": import_path, **job.environment}
         with self.log.open("w") as log:
-            self._process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=os.environ | job.environment, start_new_session=True
-            )
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
 
     def has_begun(self) -> bool:
         """Whether it has made a step, or has ended without."""

@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jobs import Job, Run, run_jobs
+from benchmarks.jobs import ROOT, Job, Run, run_jobs
 
-HERE = Path(__file__).parent
-TRAIN, BASELINE, SAMPLING = HERE.parent / "train.py", HERE / "baseline.py", HERE / "sampling.py"
+TRAIN, BASELINE, SAMPLING = ROOT / "train.py", ROOT / "benchmarks/baseline.py", ROOT / "benchmarks/sampling.py"
 NANOGPT_LOSS = 1.4697
 SEEDS = (0, 1, 2)
 CHARACTERS_A_STEP = 64 * 256

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from flashgpt.kernels.runtime import TRITON_INSTALLED, is_interpreted
+
 
 class Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -25,7 +27,9 @@ class Replayer:
     """
 
     def __init__(self, device: torch.device, *, enabled: bool = True) -> None:
-        self.device, self.enabled = device, enabled and device.type == "cuda"
+        self.device = device
+        # Triton's interpreter copies tensors to the CPU, which a graph cannot do.
+        self.enabled = enabled and device.type == "cuda" and not (TRITON_INSTALLED and is_interpreted())
         self._recordings: dict[Hashable, Recording] = {}
 
     def run(self, function: Callable[[Any], Tensor], argument: Any) -> Tensor:
@@ -43,7 +47,7 @@ class Replayer:
         if self._has_room():
             self._recordings[key] = self._record(function, tree_map_only(Tensor, torch.clone, argument))
         else:
-            self.enabled = bool(self._recordings)
+            self.enabled = bool(self._recordings)  # those that exist hold their memory anyway
         return result
 
     def _warm_up(self, function: Callable[[Any], Tensor], argument: Any) -> Tensor:

@@ -6,12 +6,12 @@ are imported when they are first needed, because Triton may be missing.
 
 from torch import Tensor
 
-from flashgpt.kernels.runtime import TRITON_INSTALLED, is_plain_eager
+from flashgpt.kernels.runtime import TRITON_INSTALLED, is_interpreted, is_plain_eager
 
 
 def can_fuse(x: Tensor) -> bool:
     """A compiler or a tracer gets the plain version, and so does float64, which serves as the reference."""
-    return x.is_cuda and TRITON_INSTALLED and x.itemsize <= 4 and is_plain_eager(x)
+    return x.is_cuda and TRITON_INSTALLED and is_plain_eager(x) and x.itemsize <= 4 and not is_interpreted()
 
 
 def suits_hopper(weight: Tensor) -> bool:

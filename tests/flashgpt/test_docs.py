@@ -24,7 +24,7 @@ BLOCK = re.compile(r"^ *```(sh|python)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
 
 NOT_RUN = {
-    r"--nproc-per-node=[3-9]|peers=\[fa4|shapes=\[\d+x\d+x\d{4}": "needs GPUs",
+    r"--nproc-per-node=[3-9]|training_speed|peers=\[fa4|shapes=\[\d+x\d+x\d{4}": "needs GPUs",
     r"data=shakespeare": "downloads from GitHub",
     r"pip install|pytest|\.ci/run": "is a step of .ci/run",
 }
