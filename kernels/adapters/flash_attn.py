@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.adapters.fused_qkv import fused_attention
 from flashgpt.kernels.attention import attention
 from flashgpt.kernels.checks import FLOATS, as_flag, check_tensor
 from flashgpt.kernels.problem import UnsupportedError
@@ -53,10 +54,12 @@ def flash_attn_qkvpacked_func(
     check_tensor("qkv", qkv, FLOATS)
     if qkv.ndim != 5 or qkv.shape[2] != 3:
         raise ValueError(f"qkv must have shape (batch, seq, 3, heads, dim), got {tuple(qkv.shape)}")
-    q, k, v = qkv.unbind(2)
-    return flash_attn_func(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if return_attn_probs or qkv.stride(2) != qkv.shape[3] * qkv.stride(3):  # then autograd stacks the three gradients
+        q, k, v = qkv.unbind(2)
+        return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
+    options = score_options(*scores) | _training_options(dropout_p, deterministic, return_attn_probs)
+    return fused_attention(qkv.flatten(2, 3).transpose(1, 2), qkv.shape[3], **options).transpose(1, 2).contiguous()
 
 
 def flash_attn_varlen_func(

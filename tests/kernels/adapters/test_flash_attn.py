@@ -7,7 +7,7 @@ import flashgpt
 from flashgpt import UnsupportedError, alibi_slopes, flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func
 from flashgpt.kernels import passes
 from tests.kernels.accuracy import check_attention
-from tests.kernels.support import DEVICE, indices, make_qkv, packing, randn
+from tests.kernels.support import DEVICE, both_passes, indices, make_qkv, packing, randn
 
 SCORES = "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0"
 TRAINING = f"dropout_p=0.0 {SCORES} alibi_slopes=None deterministic=False return_attn_probs=False"
@@ -78,6 +78,14 @@ def test_arguments_keep_their_meaning_in_both_passes(call, case):
 def test_compiles_whole(call, function):
     torch.compiler.reset()
     check(call, "causal", function=torch.compile(function, fullgraph=True, backend="aot_eager"))
+
+
+@pytest.mark.parametrize("case", ["causal", "everything"])
+def test_a_packed_projection_gets_its_gradient_in_one_piece(case):
+    arguments, _ = CASES[case]
+    qkv = randn(2, 40, 3, 4, 64, dtype=torch.bfloat16)
+    expected = both_passes(lambda x: flash_attn_func(*x.unbind(2), **arguments), qkv)
+    torch.testing.assert_close(both_passes(flash_attn_qkvpacked_func, qkv, **arguments), expected)
 
 
 def test_dropout_is_that_of_the_operator():
