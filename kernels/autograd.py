@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import passes
 from flashgpt.kernels.operators import define_operator
-from flashgpt.kernels.problem import Gradients, Problem, empty_in_order_of
+from flashgpt.kernels.problem import TENSOR_FIELDS, Gradients, Problem, empty_in_order_of
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -20,8 +20,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
 }
 _PROBLEM = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Problem.__annotations__.items())
-_TENSORS = _PROBLEM.count("Tensor")  # a problem's tensors come first,
-_DIFFERENTIABLE = 5  # and of those, q, k, v, bias and sinks
+_DIFFERENTIABLE = 5  # a problem begins with q, k, v, bias and sinks
 
 
 def attend(backend: str, problem: Problem) -> tuple[Tensor, Tensor]:
@@ -62,8 +61,8 @@ def _forward_into(out: Tensor, *inputs: Any) -> None:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.settings = inputs[_TENSORS:]
+    ctx.save_for_backward(*output, *inputs[:TENSOR_FIELDS])
+    ctx.settings = inputs[TENSOR_FIELDS:]
     ctx.set_materialize_grads(False)
 
 
@@ -97,8 +96,8 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, sinks: Tensor | None, backend: str, problem: Problem) -> Tensor:
         out, lse = passes.forward(backend, problem)
-        ctx.save_for_backward(qkv, out, lse, *problem[:_TENSORS])
-        ctx.settings, ctx.backend = problem[_TENSORS:], backend
+        ctx.save_for_backward(qkv, out, lse, *problem[:TENSOR_FIELDS])
+        ctx.settings, ctx.backend = problem[TENSOR_FIELDS:], backend
         return out
 
     @staticmethod

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -54,6 +56,13 @@ def cdiv(size: int, step: int) -> int:
 def padded(dim: int, least: int = 16) -> int:
     """Blocks are powers of two."""
     return max(least, 1 << (dim - 1).bit_length())
+
+
+def launch_now(kernel: Any, device: torch.device, programs: int, *arguments: Any, **options: Any) -> None:
+    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535."""
+    # In the interpreter, infinities stand for hidden scores.
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device if device.type == "cuda" else -1):
+        kernel[(programs,)](*arguments, **options)
 
 
 @triton.jit

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 import triton
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+from flashgpt.kernels.runtime import is_interpreted
+
+INTERPRETED = is_interpreted()
 
 
 class Platform(NamedTuple):

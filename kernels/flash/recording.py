@@ -11,14 +11,13 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from flashgpt.kernels.flash.binary import Launch
-from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv
+from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, launch_now
 from flashgpt.kernels.flash.platform import INTERPRETED
 
 MOST_RECORDINGS = 512
@@ -36,10 +35,9 @@ _notes: ContextVar[Notes] = ContextVar("notes")
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Run `kernel` on a grid of one axis, the only one that may be longer than 65,535."""
+    """`launch_now`, as part of a pass."""
     if INTERPRETED:
-        with np.errstate(all="ignore"):  # infinities stand for hidden scores
-            kernel[(programs,)](*arguments, **options)
+        launch_now(kernel, torch.device("cpu"), programs, *arguments, **options)
     else:
         _notes.get().launches.append((kernel, programs, arguments, options))
 

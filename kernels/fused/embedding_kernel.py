@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import padded
-from flashgpt.kernels.fused.launch import launch
+from flashgpt.kernels.flash.launch import launch_now, padded
 
 
 def move_rows(
@@ -17,7 +16,7 @@ def move_rows(
     tensors = x, tokens.contiguous(), table, positions.contiguous(), position_table
     sizes = positions.numel(), vocab, places, width, padded(width)
     options = {"num_warps": 2, "debug": True, "sanitize_overflow": False}  # `debug` keeps the assertion
-    launch(move_rows_kernel, x.device, tokens.numel(), *tensors, *sizes, backward, **options)
+    launch_now(move_rows_kernel, x.device, tokens.numel(), *tensors, *sizes, backward, **options)
 
 
 @triton.jit(do_not_specialize=["period", "vocab", "places"])

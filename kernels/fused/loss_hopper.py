@@ -13,9 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from flashgpt.kernels.flash.hopper.warpgroup import await_stores
-from flashgpt.kernels.flash.launch import cdiv, padded
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
 from flashgpt.kernels.flash.scores import LOG2_E
-from flashgpt.kernels.fused.launch import launch
 from flashgpt.kernels.fused.loss_chunk import Chunk
 from flashgpt.kernels.fused.product import COLUMNS, STRIPS, Tile, columns_of, multiply, rows_of, store_strip
 
@@ -29,10 +28,10 @@ def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     chosen, scaled_x = x.new_empty(rows, dtype=torch.float32), torch.empty_like(x)
     sums = chosen.new_empty(rows, tiles := cdiv(columns, COLUMNS.value))
     sizes = vocab, width, padded(width)
-    launch(target_logit_kernel, x.device, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
+    launch_now(target_logit_kernel, x.device, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
     multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, epilogue=store_odds)
     arguments = *chunk, weight, chosen, sums, scaled_x, *sizes, columns, tiles, padded(tiles)
-    launch(finish_kernel, x.device, rows, *arguments, num_warps=1)
+    launch_now(finish_kernel, x.device, rows, *arguments, num_warps=1)
     return scaled_x
 
 

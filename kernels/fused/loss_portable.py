@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import padded
-from flashgpt.kernels.fused.launch import launch
+from flashgpt.kernels.flash.launch import launch_now, padded
 from flashgpt.kernels.fused.loss_chunk import Chunk
 
 LARGEST_BLOCK = 2048
@@ -15,7 +14,7 @@ LARGEST_BLOCK = 2048
 def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     logits, columns = torch.mm(chunk.x, weight.T, out=chunk.room), len(weight)
     sizes = vocab, columns, min(padded(columns), LARGEST_BLOCK)
-    launch(cross_entropy_kernel, logits.device, len(logits), logits, chunk.targets, chunk.losses, *sizes)
+    launch_now(cross_entropy_kernel, logits.device, len(logits), logits, chunk.targets, chunk.losses, *sizes)
     chunk.factors.fill_(1)
     return chunk.x
 

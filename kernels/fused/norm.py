@@ -25,9 +25,8 @@ def plain_add_and_norm(
 ) -> tuple[Tensor, Tensor]:
     stream = stream + F.dropout(update, dropout)
     x = stream.to(weight.dtype)
-    return stream, F.layer_norm(x, weight.shape, weight, bias, eps) if center else F.rms_norm(
-        x, [len(weight)], weight, eps
-    )
+    normed = F.layer_norm(x, weight.shape, weight, bias, eps) if center else F.rms_norm(x, [len(weight)], weight, eps)
+    return stream, normed
 
 
 class FusedAddAndNorm(torch.autograd.Function):

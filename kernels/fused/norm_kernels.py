@@ -5,10 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, padded
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
 from flashgpt.kernels.flash.platform import platform_of
 from flashgpt.kernels.flash.scores import scramble
-from flashgpt.kernels.fused.launch import launch
 
 WARPS_PER_PROCESSOR = 16  # in the backward pass, where each program also sums the weights' gradients over its rows
 SUM_ROWS, SUM_COLUMNS = 1024, 8
@@ -31,7 +30,7 @@ def forward(
     rows = stream.numel() // width
     moments = stream.new_empty((rows, 2), dtype=torch.float32)
     tensors = stream.contiguous(), update.contiguous(), weight, bias, total, normed, moments
-    launch(forward_kernel, stream.device, rows, *tensors, seed, rate, eps, width, center, **block_for(width))
+    launch_now(forward_kernel, stream.device, rows, *tensors, seed, rate, eps, width, center, **block_for(width))
     return moments
 
 
@@ -56,9 +55,9 @@ def backward(
     sums = moments.new_empty((1 + has_bias, width))
     shares = sums.new_empty((programs, *sums.shape))
     tensors = dtotal.contiguous(), dnormed.contiguous(), total, weight, moments, dstream, dupdate, shares
-    launch(backward_kernel, total.device, programs, *tensors, seed, rate, rows, width, center, has_bias, **block)
+    launch_now(backward_kernel, total.device, programs, *tensors, seed, rate, rows, width, center, has_bias, **block)
     sizes = programs, sums.numel(), SUM_ROWS, SUM_COLUMNS
-    launch(sum_kernel, total.device, cdiv(sums.numel(), SUM_COLUMNS), shares, sums, *sizes, num_warps=8)
+    launch_now(sum_kernel, total.device, cdiv(sums.numel(), SUM_COLUMNS), shares, sums, *sizes, num_warps=8)
     return dstream, dstream if dupdate is None else dupdate, sums[0], sums[1] if has_bias else None
 
 

@@ -25,9 +25,8 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
 from flashgpt.kernels.flash.hopper.products import product_layout, zeros
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, block_layout
 from flashgpt.kernels.flash.hopper.warpgroup import stage
-from flashgpt.kernels.flash.launch import cdiv
+from flashgpt.kernels.flash.launch import cdiv, launch_now
 from flashgpt.kernels.flash.platform import platform_of
-from flashgpt.kernels.fused.launch import launch
 
 # A tile is two strips, one below the other. A strip is what one product instruction covers.
 ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(128), gl.constexpr(64)
@@ -67,7 +66,9 @@ def multiply(
     rows, columns = results[0].shape
     tiles = cdiv(rows, STRIPS.value * ROWS.value) * cdiv(columns, COLUMNS.value)
     programs = min(tiles, platform_of(x.device).processors)
-    launch(product_kernel, x.device, programs, *operands, *results, extras, transposed, prologue, epilogue, maxnreg=168)
+    launch_now(
+        product_kernel, x.device, programs, *operands, *results, extras, transposed, prologue, epilogue, maxnreg=168
+    )
 
 
 def describe(x: Tensor, rows: gl.constexpr, columns: gl.constexpr) -> TensorDescriptor:

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, padded
-from flashgpt.kernels.fused.launch import launch
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
 
 BLOCK_PAIRS = 2048
 
@@ -16,7 +15,7 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, turned_heads: int, direction: floa
     rows, block_rows = batch * length * heads, BLOCK_PAIRS // padded(half)
     tensors = x.contiguous(), cos.contiguous(), sin.contiguous(), out
     sizes = rows, cos.numel() // half, heads, turned_heads, half, block_rows, padded(half)
-    launch(turn_kernel, x.device, cdiv(rows, block_rows), *tensors, direction, *sizes)
+    launch_now(turn_kernel, x.device, cdiv(rows, block_rows), *tensors, direction, *sizes)
     return out
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv
+from flashgpt.kernels.flash.launch import cdiv, launch_now
 from flashgpt.kernels.runtime import dot_precision, interpreter_mangles
 
 
@@ -21,11 +21,10 @@ def forward(q: Tensor, k: Tensor, scale: float) -> Tensor:
     rows, columns, depth = (128, 64, 32) if q.dtype == torch.float32 or dim <= 32 else (128, 128, 64)
     programs = batch * heads * cdiv(queries, rows) * cdiv(keys, columns)
     precision = dot_precision(q.dtype, q.is_cuda and not torch.version.hip)
-    with torch.cuda.device(q.get_device()):
-        _scores_kernel[(programs,)](
-            scores, q, q.stride(), k, k.stride(), heads, heads // key_heads, queries, keys, dim, scale,
-            rows, columns, depth, precision, num_warps=columns // 16, num_stages=2,
-        )  # fmt: skip
+    launch_now(
+        _scores_kernel, q.device, programs, scores, q, q.stride(), k, k.stride(), heads, heads // key_heads, queries,
+        keys, dim, scale, rows, columns, depth, precision, num_warps=columns // 16, num_stages=2,
+    )  # fmt: skip
     return scores
 
 

@@ -2,12 +2,11 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, padded
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
 from flashgpt.kernels.runtime import interpreter_mangles, is_interpreted
 
 _LONGEST_IN_REGISTERS = 16384
@@ -27,11 +26,9 @@ def forward(x: Tensor, scale: float, mask: Tensor | None) -> Tensor:
     mask_shape, mask_strides = ((1,), (0,)) if mask is None else (tuple(x.shape), mask.expand(x.shape).stride())
     # Only the sign is applied before the maximum is subtracted, so that no finite input can overflow.
     sign, log2_scale = float((scale > 0) - (scale < 0)), (abs(scale) or 1) * math.log2(math.e)
-    grid, tiling = choose_tiling(rows, length)
-    with torch.cuda.device(x.get_device()):
-        _forward_kernel[grid](
-            y, x_rows, *x_rows.stride(), mask, mask_shape, mask_strides, rows, length, sign, log2_scale, **tiling
-        )
+    programs, tiling = choose_tiling(rows, length)
+    arguments = (y, x_rows, *x_rows.stride(), mask, mask_shape, mask_strides, rows, length, sign, log2_scale)
+    launch_now(_forward_kernel, x.device, programs, *arguments, **tiling)
     return y
 
 
@@ -42,18 +39,18 @@ def backward(dy: Tensor, y: Tensor, scale: float) -> Tensor:
     if dx.numel() == 0:
         return dx
     dy, y = dy.reshape(-1, y.shape[-1]), y.reshape(-1, y.shape[-1])
-    grid, tiling = choose_tiling(*y.shape)
-    with torch.cuda.device(y.get_device()):
-        _backward_kernel[grid](dx, dy, *dy.stride(), y, *y.stride(), *y.shape, scale, **tiling)
+    programs, tiling = choose_tiling(*y.shape)
+    arguments = (dx, dy, *dy.stride(), y, *y.stride(), *y.shape, scale)
+    launch_now(_backward_kernel, y.device, programs, *arguments, **tiling)
     return dx
 
 
-def choose_tiling(rows: int, length: int) -> tuple[tuple[int], dict[str, int]]:
+def choose_tiling(rows: int, length: int) -> tuple[int, dict[str, int]]:
     fits = length <= _LONGEST_IN_REGISTERS
     block = padded(length) if fits else _LONG_ROW_BLOCK
     rows_each = max(1, (_INTERPRETED_PROGRAM_ELEMENTS if is_interpreted() else _PROGRAM_ELEMENTS) // block)
     warps = min(max(block // 512, 4), 16)
-    return (cdiv(rows, rows_each),), {"ROWS": rows_each, "BLOCK": block, "FITS": fits, "num_warps": warps}
+    return cdiv(rows, rows_each), {"ROWS": rows_each, "BLOCK": block, "FITS": fits, "num_warps": warps}
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -65,16 +65,14 @@ def compile_cases(platform, cases):
     compiled, prepare = [], recording.Launch
 
     def prepare_and_describe(binary, *arguments):
-        kernel, code = binary.src.fn.fn, sass.disassemble(binary.asm["cubin"]) if platform.is_hopper else []
+        kernel = binary.src.fn.fn
         compiled.append(
             {
                 "case": case,
                 "kernel": f"{kernel.__module__.split('.')[3]}.{kernel.__name__}",
                 "shared": binary.metadata.shared,
                 "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
-                "async_products": sum(opcode.startswith("HGMMA") for _, opcode, _ in code),
-                "waits": sum(opcode.startswith("WARPGROUP.DEPBAR") for _, opcode, _ in code),
-                "unset_registers": sass.reads_of_unset_registers(code) if code else [],
+                **(sass.describe(binary) if platform.is_hopper else {}),
             }
         )
         return prepare(binary, *arguments)

@@ -58,3 +58,12 @@ def reads_of_unset_registers(instructions):
                 unset[target] = unset.get(target, set()) | after
                 pending.append(target)
     return [" ".join(instructions[index]) for index in sorted(unset) if effects[index][1] & unset[index]]
+
+
+def describe(binary):
+    instructions = disassemble(binary.asm["cubin"])
+    return {
+        "async_products": sum(opcode.startswith("HGMMA") for _, opcode, _ in instructions),
+        "waits": sum(opcode.startswith("WARPGROUP.DEPBAR") for _, opcode, _ in instructions),
+        "unset_registers": reads_of_unset_registers(instructions),
+    }

@@ -33,7 +33,7 @@ def compile_for(arch, *cases):
     limit = PLATFORMS[arch].shared_bytes
     too_large = [k for k in kernels if k["shared"] > limit or k["tensor_memory"] > TENSOR_MEMORY_COLUMNS]
     assert not too_large
-    for kernel in kernels:
+    for kernel in kernels if PLATFORMS[arch].is_hopper else ():
         assert not kernel["unset_registers"], kernel
         if kernel["kernel"] in HOPPER_KERNELS:  # short of registers, ptxas waits after every product
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel

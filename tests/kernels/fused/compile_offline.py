@@ -1,6 +1,5 @@
 """Compile the products with epilogues for a Hopper GPU that is not there, and print what each needs, as JSON."""
 
-import contextlib
 import json
 from unittest import mock
 
@@ -9,6 +8,7 @@ import triton
 
 from flashgpt.kernels.fused import loss_hopper, mlp_kernel, product
 from flashgpt.kernels.fused.loss_chunk import Chunk
+from tests.kernels.flash import sass
 from tests.kernels.flash.compile_offline import absent_driver
 from tests.kernels.flash.platforms import PLATFORMS
 
@@ -19,15 +19,13 @@ def compile_products():
     def compile_only(kernel, *arguments, warmup, **options):
         binary = run(kernel, *arguments, warmup=True, **options)
         if kernel is product.product_kernel:
-            sass = binary.asm["sass"]
-            compiled.append([binary.metadata.shared, sass.count("HGMMA"), sass.count("WARPGROUP.DEPBAR")])
+            compiled.append({"shared": binary.metadata.shared, **sass.describe(binary)})
 
     x, floats = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(256)
     triton.runtime.driver.set_active(absent_driver(platform))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(product, "platform_of", lambda device: platform),
-        mock.patch.object(torch.cuda, "device", lambda device: contextlib.nullcontext()),
     ):
         mlp_kernel.gelu_of_product(x, x, floats, "tanh")
         mlp_kernel.gelu_of_product(x.half(), x.half(), None, "none")

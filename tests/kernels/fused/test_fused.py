@@ -164,9 +164,10 @@ def test_the_hopper_products_compile_fit_and_overlap():
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout.splitlines()[-1])
     assert len(kernels) == 4
-    for shared_bytes, products, waits in kernels:
-        assert shared_bytes <= PLATFORMS["sm_90"].shared_bytes
-        assert products >= 4 * waits > 0  # short of registers, ptxas waits after every product
+    for kernel in kernels:
+        assert kernel["shared"] <= PLATFORMS["sm_90"].shared_bytes
+        assert kernel["async_products"] >= 4 * kernel["waits"] > 0  # short of registers, ptxas waits after each
+        assert not kernel["unset_registers"]
 
 
 @needs_hopper
