@@ -95,8 +95,8 @@ def _with_signature(binary: Any, kinds: tuple[str, ...]) -> Any:
     flat = copy.copy(binary)
     flat.src, flat.module = copy.copy(binary.src), None
     flat.src.signature, flat.src.constants = dict(enumerate(kinds)), {}
-    if "ptx" in binary.asm:
-        starts_early = "griddepcontrol.wait" in binary.asm["ptx"]  # see `await_earlier_kernels`
+    if binary.metadata.target.backend == "cuda":
+        starts_early = "griddepcontrol.wait" in binary.asm.get("ptx", "")  # see `await_earlier_kernels`
         flat.metadata = binary.metadata._replace(tensordesc_meta=None, launch_pdl=starts_early)
     flat._init_handles()
     return flat
