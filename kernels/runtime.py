@@ -78,11 +78,6 @@ def require_triton(x: Tensor) -> None:
         )
 
 
-def interpreter_mangles(x: Tensor) -> bool:
-    """Triton's interpreter multiplies bfloat16 matrices wrongly, and truncates to that type where a GPU rounds."""
-    return x.dtype == torch.bfloat16 and is_interpreted()
-
-
 def dot_precision(dtype: torch.dtype, on_nvidia: bool) -> str:
     """How `tl.dot` is to multiply: TF32 only where PyTorch's own products may use it, else three products of parts."""
     if dtype != torch.float32 or not on_nvidia:

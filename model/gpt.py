@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from flashgpt.kernels.fused.embedding import embed
+from flashgpt.kernels.fused.fold import Normed
 from flashgpt.kernels.fused.linear import product_dtype
 from flashgpt.kernels.fused.loss import linear_cross_entropy
 from flashgpt.model.cache import KVCache
@@ -59,8 +60,8 @@ class GPT(nn.Module):
         for block in self.blocks:
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute else block
             stream, update = run(stream, update, place)
-        _, features = self.norm(stream, update)
-        return features
+        _, features = self.norm(stream, update, may_fold=False)
+        return features.values
 
     def embed(self, tokens: Tensor, documents: Documents | None, cache: KVCache | None) -> tuple[Tensor, Placement]:
         config, length = self.config, tokens.shape[1]
@@ -91,7 +92,8 @@ class GPT(nn.Module):
     def attention_kernel(self, tokens: Tensor, documents: Documents | None = None) -> str:
         """The name of the kernel that `forward` runs, in the mode and under the autocast in force."""
         layer = next(module for module in self.modules() if isinstance(module, SelfAttention))
-        return layer.kernel(*self.embed(tokens, documents, None))
+        x, place = self.embed(tokens, documents, None)
+        return layer.kernel(Normed(x), place)
 
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())

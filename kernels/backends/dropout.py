@@ -18,7 +18,12 @@ def keep_mask(seed: Tensor, rate: float, batch: int, heads: int, i: Tensor, j: T
     stream = stream.view(batch, heads, 1, 1)
     row_keys = _scramble(stream + i.int()) | 1
     column_keys = _scramble((stream ^ seed[1]) + j.int()) | 1
-    return row_keys * column_keys >= min(int(rate * 2**32), 2**32 - 1) - 2**31
+    return row_keys * column_keys >= threshold_of(rate)
+
+
+def threshold_of(rate: float) -> int:
+    """This share of all int32 lies below it."""
+    return min(int(rate * 2**32), 2**32 - 1) - 2**31
 
 
 def _scramble(x: Tensor) -> Tensor:

@@ -12,13 +12,20 @@ def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def address(
+def address_in(x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The indices broadcast against each other."""
+    plane = x.pointer + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
+    return plane + rows.to(tl.int64) * x.row_stride + columns.to(tl.int64) * x.column_stride
+
+
+@triton.jit
+def address_rows(
     x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to whole rows, padded to WIDTH, and which columns exist. `head` may differ from row to row."""
     columns = tl.arange(0, WIDTH)[None, :]
-    offsets = batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride + rows.to(tl.int64) * x.row_stride
-    return x.pointer + offsets[:, None] + columns.to(tl.int64) * x.column_stride, columns < x.columns
+    heads = head[:, None] if len(head.shape) == 1 else head
+    return address_in(x, batch, heads, rows[:, None], columns), columns < x.columns
 
 
 @triton.jit
@@ -32,7 +39,7 @@ def load_rows(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Rows of the sequence that has `length` rows from `start`; zeros for what lies outside it."""
-    pointers, exists = address(x, batch, head, start + rows, WIDTH)
+    pointers, exists = address_rows(x, batch, head, start + rows, WIDTH)
     return tl.load(pointers, within(rows, length)[:, None] & exists, 0.0)
 
 
@@ -40,7 +47,7 @@ def load_rows(
 def store_rows(
     x: View, batch: tl.tensor, head: tl.tensor, start: tl.tensor, length: tl.tensor, rows: tl.tensor, values: tl.tensor
 ) -> None:
-    pointers, exists = address(x, batch, head, start + rows, values.shape[1])
+    pointers, exists = address_rows(x, batch, head, start + rows, values.shape[1])
     tl.store(pointers, narrow(values, x.pointer.dtype.element_ty), (rows < length)[:, None] & exists)
 
 
@@ -69,10 +76,14 @@ def truncate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_factor(x: tl.tensor) -> tl.tensor:
+    """The interpreter would multiply bf16 as if the bits were integers."""
+    return x.to(tl.float32) if INTERPRETED else x
+
+
+@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     """accumulator + a @ b, with `a` rounded to the type of `b`."""
     if a.dtype != b.dtype:
         a = narrow(a, b.dtype)
-    if INTERPRETED:  # it would multiply bf16 as if the bits were integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, accumulator, input_precision=TILES.precision)
+    return tl.dot(as_factor(a), as_factor(b), accumulator, input_precision=TILES.precision)

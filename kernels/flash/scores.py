@@ -1,4 +1,4 @@
-"""From products of queries and keys to scores: scale, softcap, bias, ALiBi and mask. Also the dropout mask."""
+"""From products of queries and keys to scores: scale, softcap, bias, ALiBi, mask, and what dropout drops."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,14 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import Band, hide_outside
+from flashgpt.kernels.flash.blocks import address_in
+from flashgpt.kernels.flash.dropout import Dropout, dropout_of, hash_of, scramble, zero_dropped
 from flashgpt.kernels.flash.horizon import find_horizons
 from flashgpt.kernels.flash.launch import View, broadcast_view
 from flashgpt.kernels.flash.schedule import Sizes, Tile
 from flashgpt.kernels.problem import Problem
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-class Dropout(NamedTuple):
-    seed: Any
-    threshold: Any
-    gain: Any
 
 
 class Rules(NamedTuple):
@@ -65,10 +61,6 @@ def rules_of(problem: Problem) -> Rules:
     bias, mask, slopes, softcap = problem.bias, problem.mask, problem.alibi_slopes, problem.softcap
     factor = problem.scale if softcap is None else softcap
     deferred = bias is None and 1e-15 < factor < 1e15
-    dropout = None
-    if problem.dropout:
-        threshold = min(int(problem.dropout * 2**32), 2**32 - 1) - 2**31
-        dropout = Dropout(problem.seed, threshold, 1 / (1 - problem.dropout))
     return Rules(
         problem.scale,
         None if softcap is None else problem.scale / softcap,
@@ -81,7 +73,7 @@ def rules_of(problem: Problem) -> Rules:
         None if slopes is None else slopes.shape[1] * (slopes.shape[0] > 1),
         find_horizons(problem),
         problem.sinks,
-        dropout,
+        dropout_of(problem.dropout, problem.seed),
         None if problem.left is None else 1,
     )
 
@@ -143,12 +135,6 @@ def in_tensor(start: tl.tensor, offsets: tl.tensor, size: tl.tensor, MAY_LEAVE: 
 
 
 @triton.jit
-def address_in(x: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    plane = x.pointer + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
-    return plane + rows.to(tl.int64) * x.row_stride + columns.to(tl.int64) * x.column_stride
-
-
-@triton.jit
 def gather(rules: Rules, matrix: View, site: Site) -> tl.tensor:
     queries = 0 * site.tile.batch if rules.has_rows is None else site.queries
     return tl.load(address_in(matrix, site.tile.batch, site.head, queries, site.keys))
@@ -175,33 +161,25 @@ def tanh(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scramble(x: tl.tensor) -> tl.tensor:
-    x *= 0x2C1B3C6D
-    x ^= (x >> 15) & 0x1FFFF
-    x *= 0x297A2D39
-    return x ^ ((x >> 15) & 0x1FFFF)
-
-
-@triton.jit
 def hash_lines(
     dropout: Dropout, rows: Rows, head: tl.tensor, position: tl.tensor, offsets: tl.tensor, TILES: tl.constexpr
 ) -> tl.tuple:
-    """An odd hash for each row of a block and one for each column. Their product decides whether a score is dropped."""
+    """A hash for each row of a block, and one for each column."""
     tile = rows.tile
     stream = scramble(tl.load(dropout.seed) + tile.batch * rows.sizes.heads + head)
     first_query, first_key = stream + tile.q_start, (stream ^ tl.load(dropout.seed + 1)) + tile.k_start
     first_row, first_column = (first_key, first_query) if TILES.by_keys else (first_query, first_key)
-    row_hashes = scramble(first_row + rows.index[:, None]) | 1
+    row_hashes = hash_of(first_row + rows.index[:, None])
     if TILES.shares_hashes:  # each thread of a warp hashes two columns in 64, and fetches those that it needs
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
-        own = scramble(first_column + position + 2 * lane + (offsets & ~62)) | 1
+        own = hash_of(first_column + position + 2 * lane + (offsets & ~62))
         ASM: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
         return row_hashes, tl.inline_asm_elementwise(ASM, "=r,r,r", [own, offsets >> 1], tl.int32, False, 1)[None, :]
     else:
-        return row_hashes, scramble(first_column + position + offsets[None, :]) | 1
+        return row_hashes, hash_of(first_column + position + offsets[None, :])
 
 
 @triton.jit
 def drop(rules: Rules, site: Site, x: tl.tensor) -> tl.tensor:
     """Zero what dropout drops. The gain that makes up for it is applied once, to the result."""
-    return x if rules.dropout is None else tl.where(site.hashes[0] * site.hashes[1] >= rules.dropout.threshold, x, 0.0)
+    return x if rules.dropout is None else zero_dropped(rules.dropout, site.hashes[0], site.hashes[1], x)

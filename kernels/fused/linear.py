@@ -24,7 +24,8 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 def trains_mixed(x: Tensor, weight: Tensor) -> bool:
-    return x.itemsize == 2 and weight.dtype == torch.float32 and needs_autograd(weight) and fused.can_fuse(x)
+    is_mixed = product_dtype(x).itemsize == 2 and weight.dtype == torch.float32
+    return is_mixed and needs_autograd(weight) and fused.can_fuse(x)
 
 
 def wide_product(a: Tensor, b: Tensor, out: Tensor | None = None, *, accumulate: bool = False) -> Tensor:

@@ -29,7 +29,7 @@ def differentiate_logits(chunk: Chunk, weight: Tensor, vocab: int) -> Tensor:
     sums = chosen.new_empty(rows, tiles := cdiv(columns, COLUMNS.value))
     sizes = vocab, width, padded(width)
     launch_now(target_logit_kernel, x.device, rows, x, weight, chunk.targets, chosen, *sizes, num_warps=1)
-    multiply(x, weight, chunk.room, chosen, sums, vocab, transposed=True, epilogue=store_odds)
+    multiply(x, weight, [chunk.room], chosen, sums, vocab, transposed=True, epilogue=store_odds)
     arguments = *chunk, weight, chosen, sums, scaled_x, *sizes, columns, tiles, padded(tiles)
     launch_now(finish_kernel, x.device, rows, *arguments, num_warps=1)
     return scaled_x
@@ -59,18 +59,19 @@ def target_logit_kernel(
 
 @gluon.jit
 def store_odds(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
+    room = tile.matrices[0]
     chosen, sums, vocab = extras
     for strip in gl.static_range(STRIPS):
         row = rows_of(tile, strip)
-        exists = row < tile.out.shape[0]
+        exists = row < room.shape[0]
         reference = (gl.load(chosen + row, exists, 0.0) + MARGIN) * LOG2_E
         odds = gl.exp2(strips[strip] * LOG2_E - reference[:, None])
         if tile.column + COLUMNS > vocab:
             odds = gl.where(columns_of(tile)[None, :] < vocab, odds, 0.0)
-        gl.store(sums + row * gl.cdiv(tile.out.shape[1], COLUMNS) + tile.column // COLUMNS, gl.sum(odds, 1), exists)
+        gl.store(sums + row * gl.cdiv(room.shape[1], COLUMNS) + tile.column // COLUMNS, gl.sum(odds, 1), exists)
         if strip == 0:
             await_stores()
-        store_strip(tile, tile.out, odds, strip, strip)
+        store_strip(tile, room, odds, strip, strip)
 
 
 @triton.jit

@@ -28,7 +28,7 @@ def plain_gelu_mlp(
 
 
 class FusedGeluMLP(torch.autograd.Function):
-    """It keeps GELU's slope in place of its input, which leaves the backward pass a single multiplication."""
+    """It keeps only GELU's input. The backward pass makes its result again, in the epilogue that needs its slope."""
 
     @staticmethod
     def forward(
@@ -43,17 +43,19 @@ class FusedGeluMLP(torch.autograd.Function):
         from flashgpt.kernels.fused.mlp_kernel import gelu_of_product
 
         up, down = up.to(x.dtype), down.to(x.dtype)
-        hidden, slope = gelu_of_product(x, up, up_bias, approximate)
-        ctx.save_for_backward(x, up, down, hidden, slope)
+        inner, hidden = gelu_of_product(x, up, up_bias, approximate)
+        ctx.save_for_backward(x, up, down, inner)
+        ctx.approximate = approximate
         return F.linear(hidden, down, None if down_bias is None else down_bias.to(x.dtype))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        from flashgpt.kernels.fused.mlp_kernel import slope_times_product
+        from flashgpt.kernels.fused.mlp_kernel import product_through_gelu
 
-        x, up, down, hidden, slope = ctx.saved_tensors
+        x, up, down, inner = ctx.saved_tensors
+        dinner, hidden = product_through_gelu(dy, down, inner, ctx.approximate)
         down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
-        dinner = slope_times_product(slope, dy, down)
+        del hidden
         up_gradients = parameter_gradients(x, dinner, has_bias=ctx.needs_input_grad[2])
         return dinner @ up, *up_gradients, *down_gradients, None

@@ -9,15 +9,33 @@ from torch.autograd.function import once_differentiable
 
 from flashgpt.kernels import fused
 from flashgpt.kernels.backends.dropout import draw_seed
-from flashgpt.kernels.fused.linear import product_dtype
+from flashgpt.kernels.fused.fold import Normed
+from flashgpt.kernels.fused.linear import product_dtype, trains_mixed
+
+FOLDING_ROWS = 8  # for each column; with fewer, folding's passes over the matrix cost more than its memory is worth
 
 
 def add_and_norm(
-    stream: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bool, dropout: float
-) -> tuple[Tensor, Tensor]:
-    """`stream + dropout(update)` in the stream's type, and its LayerNorm or, without `center`, its RMSNorm."""
+    stream: Tensor,
+    update: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    dropout: float,
+    *,
+    may_fold: bool,
+) -> tuple[Tensor, Normed]:
+    """`stream + dropout(update)` in the stream's type, and its LayerNorm or, without `center`, its RMSNorm.
+
+    With `may_fold`, applying the weight and the bias may be left to the linear layer that follows.
+    """
+    if may_fold and trains_mixed(stream, weight) and stream.numel() >= FOLDING_ROWS * len(weight) ** 2:
+        stream, values = FusedAddAndNorm.apply(stream, update, None, None, eps, center, dropout)
+        return stream, Normed(values, weight, bias)
     run = FusedAddAndNorm.apply if fused.can_fuse(stream) else plain_add_and_norm
-    return run(stream, update, weight, bias, eps, center, dropout)
+    stream, values = run(stream, update, weight, bias, eps, center, dropout)
+    return stream, Normed(values)
 
 
 def plain_add_and_norm(
@@ -37,7 +55,7 @@ class FusedAddAndNorm(torch.autograd.Function):
         ctx: Any,
         stream: Tensor,
         update: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         eps: float,
         center: bool,
@@ -48,7 +66,7 @@ class FusedAddAndNorm(torch.autograd.Function):
         seed = draw_seed(stream.device) if dropout else None
         total, normed = stream.new_empty(stream.shape), stream.new_empty(stream.shape, dtype=product_dtype(stream))
         moments = norm_kernels.forward(stream, update, weight, bias, total, normed, eps, center, seed, dropout)
-        ctx.save_for_backward(total, weight, moments, seed)
+        ctx.save_for_backward(normed if weight is None else total, weight, moments, seed)
         ctx.settings = update.dtype, bias is not None, center, dropout
         return total, normed
 

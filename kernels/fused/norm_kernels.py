@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.dropout import Dropout, dropout_of, hash_of, scramble, zero_dropped
 from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
 from flashgpt.kernels.flash.platform import platform_of
-from flashgpt.kernels.flash.scores import scramble
 
 WARPS_PER_PROCESSOR = 16  # in the backward pass, where each program also sums the weights' gradients over its rows
 SUM_ROWS, SUM_COLUMNS = 1024, 8
@@ -16,7 +16,7 @@ SUM_ROWS, SUM_COLUMNS = 1024, 8
 def forward(
     stream: Tensor,
     update: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     total: Tensor,
     normed: Tensor,
@@ -30,35 +30,44 @@ def forward(
     rows = stream.numel() // width
     moments = stream.new_empty((rows, 2), dtype=torch.float32)
     tensors = stream.contiguous(), update.contiguous(), weight, bias, total, normed, moments
-    launch_now(forward_kernel, stream.device, rows, *tensors, seed, rate, eps, width, center, **block_for(width))
+    dropout = dropout_of(rate, seed)
+    launch_now(forward_kernel, stream.device, rows, *tensors, dropout, eps, width, center, **block_for(width))
     return moments
 
 
 def backward(
     dtotal: Tensor,
     dnormed: Tensor,
-    total: Tensor,
-    weight: Tensor,
+    saved: Tensor,
+    weight: Tensor | None,
     moments: Tensor,
     seed: Tensor | None,
     update_dtype: torch.dtype,
     has_bias: bool,
     center: bool,
     rate: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of the stream, the update, the weight and the bias."""
-    rows, width = len(moments), len(weight)
-    block = block_for(width)
-    programs = min(rows, WARPS_PER_PROCESSOR // block["num_warps"] * platform_of(total.device).processors)
-    dstream = torch.empty_like(total)
-    dupdate = None if seed is None and update_dtype == total.dtype else torch.empty_like(total, dtype=update_dtype)
-    sums = moments.new_empty((1 + has_bias, width))
-    shares = sums.new_empty((programs, *sums.shape))
-    tensors = dtotal.contiguous(), dnormed.contiguous(), total, weight, moments, dstream, dupdate, shares
-    launch_now(backward_kernel, total.device, programs, *tensors, seed, rate, rows, width, center, has_bias, **block)
-    sizes = programs, sums.numel(), SUM_ROWS, SUM_COLUMNS
-    launch_now(sum_kernel, total.device, cdiv(sums.numel(), SUM_COLUMNS), shares, sums, *sizes, num_warps=8)
-    return dstream, dstream if dupdate is None else dupdate, sums[0], sums[1] if has_bias else None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of the stream, update, weight and bias. `saved` is `total` or, with no weight, `normed`."""
+    rows, width, device = len(moments), saved.shape[-1], saved.device
+    block, dstream = block_for(width), dtotal.new_empty(saved.shape)
+    dupdate = None if seed is None and update_dtype == dstream.dtype else torch.empty_like(dstream, dtype=update_dtype)
+    programs, shares = rows, None
+    if weight is not None:
+        programs = min(rows, WARPS_PER_PROCESSOR // block["num_warps"] * platform_of(device).processors)
+        shares = moments.new_empty((programs, 1 + has_bias, width))
+    tensors = dtotal.contiguous(), dnormed.contiguous(), saved, weight, moments, dstream, dupdate, shares
+    settings = dropout_of(rate, seed), rows, width, center, has_bias
+    launch_now(backward_kernel, device, programs, *tensors, *settings, **block)
+    dweight, dbias, *_ = *(() if shares is None else add_up(shares)), None, None
+    return dstream, dstream if dupdate is None else dupdate, dweight, dbias
+
+
+def add_up(shares: Tensor) -> Tensor:
+    """Over the first axis. PyTorch gives a sum this narrow too few programs, and takes several times as long."""
+    sums = shares.new_empty(shares.shape[1:])
+    sizes = len(shares), sums.numel(), SUM_ROWS, SUM_COLUMNS
+    launch_now(sum_kernel, sums.device, cdiv(sums.numel(), SUM_COLUMNS), shares, sums, *sizes, num_warps=8)
+    return sums
 
 
 def block_for(width: int) -> dict[str, int]:
@@ -66,13 +75,10 @@ def block_for(width: int) -> dict[str, int]:
 
 
 @triton.jit
-def drop(x: tl.tensor, seed: tl.tensor, rate: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """As in attention, the mask is a hash of the row times a hash of the column."""
-    if seed is not None:
-        row_hash = scramble(scramble(tl.load(seed)) + row) | 1
-        column_hash = scramble(scramble(tl.load(seed + 1)) + column) | 1
-        threshold = tl.cast((rate - 0.5) * 2.0**32, tl.int32)
-        x = tl.where(row_hash * column_hash >= threshold, x * (1 / (1 - rate)), 0.0)
+def drop(x: tl.tensor, dropout: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    if dropout is not None:
+        first_row, first_column = scramble(tl.load(dropout.seed)), scramble(tl.load(dropout.seed + 1))
+        x = zero_dropped(dropout, hash_of(first_row + row), hash_of(first_column + column), x * dropout.gain)
     return x
 
 
@@ -85,8 +91,7 @@ def forward_kernel(
     total: tl.tensor,
     normed: tl.tensor,
     moments: tl.tensor,
-    seed: tl.tensor,
-    rate: tl.tensor,
+    dropout: Dropout,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
@@ -94,7 +99,7 @@ def forward_kernel(
 ) -> None:
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     index, inside = row.to(tl.int64) * WIDTH + column, column < WIDTH
-    x = drop(tl.load(update + index, inside, 0.0).to(tl.float32), seed, rate, row, column)
+    x = drop(tl.load(update + index, inside, 0.0).to(tl.float32), dropout, row, column)
     x = (x + tl.load(stream + index, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
     tl.store(total + index, x, inside)
 
@@ -105,7 +110,9 @@ def forward_kernel(
         x = tl.where(inside, x - mean, 0.0)
     scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     tl.store(moments + 2 * row + 1, scale)
-    y = x * scale * tl.load(weight + column, inside).to(tl.float32)
+    y = x * scale
+    if weight is not None:
+        y *= tl.load(weight + column, inside).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + column, inside).to(tl.float32)
     tl.store(normed + index, y, inside)
@@ -115,14 +122,13 @@ def forward_kernel(
 def backward_kernel(
     dtotal: tl.tensor,
     dnormed: tl.tensor,
-    total: tl.tensor,
+    saved: tl.tensor,
     weight: tl.tensor,
     moments: tl.tensor,
     dstream: tl.tensor,
     dupdate: tl.tensor,
     shares: tl.tensor,
-    seed: tl.tensor,
-    rate: tl.tensor,
+    dropout: Dropout,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
@@ -131,39 +137,41 @@ def backward_kernel(
 ) -> None:
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
-    dweight, dbias = tl.zeros_like(gain), tl.zeros_like(gain)
+    if weight is not None:
+        gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+        dweight, dbias = tl.zeros_like(gain), tl.zeros_like(gain)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         index = tl.cast(row, tl.int64) * WIDTH + column
-        x = tl.load(total + index, inside, 0.0).to(tl.float32)
+        x = tl.load(saved + index, inside, 0.0).to(tl.float32)
         dy = tl.load(dnormed + index, inside, 0.0).to(tl.float32)
         dx = tl.load(dtotal + index, inside, 0.0).to(tl.float32)
         scale = tl.load(moments + 2 * row + 1)
-        if CENTER:
-            x -= tl.load(moments + 2 * row)
-        x *= scale
-        dweight += dy * x
-        dbias += dy
+        if weight is not None:
+            if CENTER:
+                x -= tl.load(moments + 2 * row)
+            x *= scale
+            dweight += dy * x
+            dbias += dy
+            dy *= gain
 
-        dy *= gain
         dx += scale * (dy - x * (tl.sum(dy * x) / WIDTH))
         if CENTER:
             dx -= scale * (tl.sum(dy) / WIDTH)
         tl.store(dstream + index, dx, inside)
         if dupdate is not None:
-            tl.store(dupdate + index, drop(dx, seed, rate, row, column), inside)
+            tl.store(dupdate + index, drop(dx, dropout, row, column), inside)
 
-    shares += tl.program_id(0) * (1 + HAS_BIAS) * WIDTH + column
-    tl.store(shares, dweight, inside)
-    if HAS_BIAS:
-        tl.store(shares + WIDTH, dbias, inside)
+    if weight is not None:
+        shares += tl.program_id(0) * (1 + HAS_BIAS) * WIDTH + column
+        tl.store(shares, dweight, inside)
+        if HAS_BIAS:
+            tl.store(shares + WIDTH, dbias, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def sum_kernel(
     shares: tl.tensor, sums: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """PyTorch gives a sum this narrow too few programs, and takes several times as long."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, rows, ROWS):

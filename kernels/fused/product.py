@@ -40,8 +40,7 @@ class Tile(NamedTuple):
 
     row: Any
     column: Any
-    out: Any
-    twin: Any  # a second tensor of its shape
+    matrices: Any  # tensor maps in the product's shape
     blocks: Any  # shared memory for two strips, which belongs to this warpgroup
     barriers: Any  # one for each block
     count: Any  # of this warpgroup's earlier tiles
@@ -50,24 +49,25 @@ class Tile(NamedTuple):
 def multiply(
     x: Tensor,
     weight: Tensor,
-    out: Tensor,
+    matrices: list[Tensor],
     *extras: Any,
     transposed: bool,
     epilogue: Any,
     prologue: Any = None,
-    twin: Tensor | None = None,
 ) -> None:
     """For each tile of `x @ weight` or, if `transposed`, of `x @ weight.T`, calls `epilogue(tile, strips, extras)`.
 
+    It can read and write up to three `matrices` of the product's shape.
     `prologue(tile)` comes before the tile's product, and can fetch what the epilogue will need.
     """
     operands = describe(x, ROWS, DEPTH), describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
-    results = describe(out, ROWS, COLUMNS), describe(out if twin is None else twin, ROWS, COLUMNS)
-    rows, columns = results[0].shape
+    maps = [describe(matrix, ROWS, COLUMNS) for matrix in matrices]
+    maps += maps[:1] * (3 - len(maps))  # Triton 3.6 takes no tuple of tensor maps
+    rows, columns = maps[0].shape
     tiles = cdiv(rows, STRIPS.value * ROWS.value) * cdiv(columns, COLUMNS.value)
     programs = min(tiles, platform_of(x.device).processors)
     launch_now(
-        product_kernel, x.device, programs, *operands, *results, extras, transposed, prologue, epilogue, maxnreg=168
+        product_kernel, x.device, programs, *operands, *maps, extras, transposed, prologue, epilogue, maxnreg=168
     )
 
 
@@ -81,7 +81,8 @@ def product_kernel(
     x: TensorMap,
     weight: TensorMap,
     out: TensorMap,
-    twin: TensorMap,
+    second: TensorMap,
+    third: TensorMap,
     extras: gl.tuple,
     TRANSPOSED: gl.constexpr,
     PROLOGUE: gl.constexpr,
@@ -91,10 +92,11 @@ def product_kernel(
     operands = Channel((x, weight), buffers, make_barriers(SLOTS, 1), (STREAM_BARRIERS, 128 + 32))
     blocks = [allocate(out, 1).index(0) for _ in count_to(4)]
     barriers = [make_barriers(1, 1).index(0) for _ in count_to(4)]
+    matrices = out, second, third
     gl.warp_specialize(
         [
-            (compute_tiles, (operands, out, twin, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
-            (compute_tiles, (operands, out, twin, blocks, barriers, extras, SECOND, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (compute_tiles, (operands, matrices, blocks, barriers, extras, FIRST, TRANSPOSED, PROLOGUE, EPILOGUE)),
+            (compute_tiles, (operands, matrices, blocks, barriers, extras, SECOND, TRANSPOSED, PROLOGUE, EPILOGUE)),
             (load_tiles, (operands, out, TRANSPOSED)),
         ],
         [4, 1],
@@ -144,8 +146,7 @@ def load_tiles(operands: Channel, out: TensorMap, TRANSPOSED: gl.constexpr) -> N
 @gluon.jit
 def compute_tiles(
     operands: Channel,
-    out: TensorMap,
-    twin: TensorMap,
+    matrices: gl.tuple,
     blocks: gl.tuple,
     barriers: gl.tuple,
     extras: gl.tuple,
@@ -154,13 +155,14 @@ def compute_tiles(
     PROLOGUE: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
+    out = matrices[0]
     down, across = grid_of(out)
     if GROUP == SECOND:
         barrier_arrive(TURN_BARRIERS + FIRST, 256)
     for count in range(GROUP, gl.cdiv(down * across - gl.program_id(0), gl.num_programs(0)), 2):
         row, column = corner_of(out, gl.program_id(0) + count * gl.num_programs(0))
         own_blocks, own_barriers = (blocks[GROUP], blocks[GROUP + 2]), (barriers[GROUP], barriers[GROUP + 2])
-        tile = Tile(row, column, out, twin, own_blocks, own_barriers, count // 2)
+        tile = Tile(row, column, matrices, own_blocks, own_barriers, count // 2)
         if PROLOGUE is not None:
             PROLOGUE(tile)
         EPILOGUE(tile, multiply_tile(operands, count, GROUP, TRANSPOSED), extras)

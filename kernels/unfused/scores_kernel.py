@@ -5,13 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.blocks import as_factor, narrow
 from flashgpt.kernels.flash.launch import cdiv, launch_now
-from flashgpt.kernels.runtime import dot_precision, interpreter_mangles
+from flashgpt.kernels.runtime import dot_precision
 
 
 def forward(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    if interpreter_mangles(q):
-        return forward(q.float(), k.float(), scale).to(q.dtype)
     batch, heads, queries, dim = q.shape
     _, key_heads, keys, _ = k.shape
     scores = q.new_empty(batch, heads, queries, keys)
@@ -60,5 +59,6 @@ def _scores_kernel(
         d = start + tl.arange(0, DEPTH)
         q_block = tl.load(q + d[None, :].to(tl.int64) * q_strides[3], (i < queries) & (d[None, :] < dim), 0)
         k_block = tl.load(k + d[:, None].to(tl.int64) * k_strides[3], (j < keys) & (d[:, None] < dim), 0)
-        acc = tl.dot(q_block, k_block, acc, input_precision=PRECISION)
-    tl.store(scores + (matrix.to(tl.int64) * queries + i) * keys + j, acc * scale, (i < queries) & (j < keys))
+        acc = tl.dot(as_factor(q_block), as_factor(k_block), acc, input_precision=PRECISION)
+    scores += (matrix.to(tl.int64) * queries + i) * keys + j
+    tl.store(scores, narrow(acc * scale, scores.dtype.element_ty), (i < queries) & (j < keys))

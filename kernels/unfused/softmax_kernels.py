@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashgpt.kernels.flash.blocks import narrow
 from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
-from flashgpt.kernels.runtime import interpreter_mangles, is_interpreted
+from flashgpt.kernels.runtime import is_interpreted
 
 _LONGEST_IN_REGISTERS = 16384
 _LONG_ROW_BLOCK = 8192
@@ -16,8 +17,6 @@ _INTERPRETED_PROGRAM_ELEMENTS = 32768  # the interpreter's cost is per program
 
 
 def forward(x: Tensor, scale: float, mask: Tensor | None) -> Tensor:
-    if interpreter_mangles(x):
-        return forward(x.float(), scale, mask).to(x.dtype)
     y = x.new_empty(x.shape)
     if y.numel() == 0:
         return y
@@ -33,8 +32,6 @@ def forward(x: Tensor, scale: float, mask: Tensor | None) -> Tensor:
 
 
 def backward(dy: Tensor, y: Tensor, scale: float) -> Tensor:
-    if interpreter_mangles(y):
-        return backward(dy.float(), y.float(), scale).to(y.dtype)
     dx = y.new_empty(y.shape)
     if dx.numel() == 0:
         return dx
@@ -81,7 +78,7 @@ def _forward_kernel(
         inside = (i < rows) & (j < length)
         logits = _load_logits(x, column_stride, mask, mask_stride, j, inside, sign)
         weights = _weigh(logits, tl.max(logits, 1, keep_dims=True), log2_scale)
-        tl.store(y + j, weights * _reciprocal(tl.sum(weights, 1, keep_dims=True)), inside)
+        _store(y + j, weights * _reciprocal(tl.sum(weights, 1, keep_dims=True)), inside)
     else:
         peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
@@ -95,7 +92,7 @@ def _forward_kernel(
         for start in range(0, length, BLOCK):
             inside = (i < rows) & (start + j < length)
             logits = _load_logits(x, column_stride, mask, mask_stride, start + j, inside, sign)
-            tl.store(y + start + j, _weigh(logits, peak, log2_scale) * _reciprocal(total), inside)
+            _store(y + start + j, _weigh(logits, peak, log2_scale) * _reciprocal(total), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -131,7 +128,7 @@ def _backward_kernel(
         dweights = _load(dy, dy_column_stride, start + j, inside)
         if FITS:
             mean = tl.sum(weights * dweights, 1, keep_dims=True)
-        tl.store(dx + start + j, scale * weights * (dweights - mean), inside)
+        _store(dx + start + j, scale * weights * (dweights - mean), inside)
 
 
 @triton.jit
@@ -153,6 +150,11 @@ def _row_offsets(i: tl.tensor, shape: tl.tuple, strides: tl.tuple) -> tl.tensor:
 @triton.jit
 def _load(rows: tl.tensor, stride: tl.tensor, j: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(rows + j.to(tl.int64) * stride, inside, 0).to(tl.float32)
+
+
+@triton.jit
+def _store(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), inside)
 
 
 @triton.jit

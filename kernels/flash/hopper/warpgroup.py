@@ -8,18 +8,15 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from flashgpt.kernels.flash.band import Band, Walk, band_of, position_at, reach_of, walk_of
+from flashgpt.kernels.flash.blocks import address_in
 from flashgpt.kernels.flash.hopper.channel import Channel, make_channel, operands_in, receive, release, slot_of
-from flashgpt.kernels.flash.hopper.intrinsics import (
-    count_to,
-    sync_warps,
-    tma_store,
-)
+from flashgpt.kernels.flash.hopper.intrinsics import count_to, sync_warps, tma_store
 from flashgpt.kernels.flash.hopper.loader import Context
 from flashgpt.kernels.flash.hopper.mailbox import read_tile
 from flashgpt.kernels.flash.hopper.products import operand_layout, product_layout
 from flashgpt.kernels.flash.hopper.tensor_maps import TensorMap, allocate_blocks, coordinates, place_of
 from flashgpt.kernels.flash.schedule import Sizes, Tile, sizes_of
-from flashgpt.kernels.flash.scores import Rows, Site, address_in, score
+from flashgpt.kernels.flash.scores import Rows, Site, score
 
 
 class Task(NamedTuple):
@@ -153,9 +150,9 @@ def make_outlet(target: TensorMap, TILES: gl.constexpr) -> Outlet:
 
 
 @gluon.jit
-def await_stores() -> None:
-    """Until TMA has read all that this warpgroup gave it."""
-    tma.store_wait(0)
+def await_stores(PENDING: gl.constexpr = 0) -> None:
+    """Until TMA has read all but the last PENDING blocks that this warpgroup gave it."""
+    tma.store_wait(PENDING)
     sync_warps()
 
 

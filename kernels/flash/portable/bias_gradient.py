@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from flashgpt.kernels.flash.band import band_of, reach_of
-from flashgpt.kernels.flash.blocks import narrow
+from flashgpt.kernels.flash.blocks import address_in, narrow
 from flashgpt.kernels.flash.launch import View
 from flashgpt.kernels.flash.portable.backward import Saved, load_queries, query_step
 from flashgpt.kernels.flash.schedule import Schedule, Sizes, sizes_of, tile_at
-from flashgpt.kernels.flash.scores import Rows, Rules, address_in
+from flashgpt.kernels.flash.scores import Rows, Rules
 
 
 @triton.jit

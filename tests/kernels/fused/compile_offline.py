@@ -29,7 +29,8 @@ def compile_products():
     ):
         mlp_kernel.gelu_of_product(x, x, floats, "tanh")
         mlp_kernel.gelu_of_product(x.half(), x.half(), None, "none")
-        mlp_kernel.slope_times_product(x, x, x)
+        mlp_kernel.product_through_gelu(x, x, x, "tanh")
+        mlp_kernel.product_through_gelu(x.half(), x.half(), x.half(), "none")
         loss_hopper.differentiate_logits(Chunk(x, floats.long(), x, floats, floats), x, 250)
     return compiled
 

@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from flashgpt.kernels import fused
-from flashgpt.kernels.fused import loss
+from flashgpt.kernels.fused import loss, norm
 from flashgpt.kernels.fused.embedding import FusedEmbedding, plain_embed
-from flashgpt.kernels.fused.linear import MixedLinear
+from flashgpt.kernels.fused.fold import FusedFold, plain_fold
+from flashgpt.kernels.fused.linear import MixedLinear, linear
 from flashgpt.kernels.fused.loss import NO_TARGET, ChunkedCrossEntropy, plain_linear_cross_entropy
 from flashgpt.kernels.fused.mlp import FusedGeluMLP, plain_gelu_mlp
-from flashgpt.kernels.fused.norm import FusedAddAndNorm, plain_add_and_norm
+from flashgpt.kernels.fused.norm import FusedAddAndNorm, add_and_norm, plain_add_and_norm
 from flashgpt.kernels.fused.rotary import FusedRotation, plain_rotate
+from flashgpt.kernels.fused.swiglu import FusedSwiGLU, plain_swiglu
 from flashgpt.model import GPT, AttentionConfig, GPTConfig
 from tests.kernels.accuracy import assert_accurate
 from tests.kernels.support import (
@@ -76,6 +78,42 @@ def test_add_and_norm(stream_dtype, dtype, width, center, has_bias):
     stream, update = randn(*shape, dtype=stream_dtype) + 3, randn(*shape, dtype=dtype)
     tensors = stream, update, randn(width), randn(width) if has_bias else None
     check(FusedAddAndNorm.apply, plain_add_and_norm, tensors, 1e-2, center, 0.0, dtype=dtype)
+
+
+@pytest.fixture
+def always_folds(monkeypatch):
+    monkeypatch.setattr(fused, "can_fuse", lambda x: x.dtype != torch.float64)
+    monkeypatch.setattr(norm, "FOLDING_ROWS", 0)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_fold_with_a_shift(has_bias):
+    tensors = randn(1100, 20), randn(1100) if has_bias else None, randn(20), randn(20)
+    check(FusedFold.apply, plain_fold, tensors, dtype=FP32)
+
+
+@pytest.mark.parametrize(("center", "has_bias"), [(True, True), (True, False), (False, False)])
+def test_a_norm_folded_into_the_next_layer(center, has_bias, always_folds):
+    def folded(stream, update, gain, shift, weight, bias):
+        stream, x = add_and_norm(stream, update, gain, shift, 1e-5, center, 0.0, may_fold=True)
+        assert x.gain is gain
+        return stream, linear(*x.operands(weight, bias))
+
+    def plain(stream, update, gain, shift, weight, bias):
+        stream, x = plain_add_and_norm(stream, update, gain, shift, 1e-5, center, 0.0)
+        return stream, torch.nn.functional.linear(x, weight, bias)
+
+    gain, shift, bias = randn(72), *((randn(72), randn(40)) if has_bias else (None, None))
+    gain[:9] = 0  # these features leave no trace in the result, and their gains still have a gradient
+    tensors = randn(2, 37, 72, dtype=HALF) + 3, randn(2, 37, 72, dtype=HALF), gain, shift, randn(40, 72), bias
+    check(folded, plain, tensors, dtype=HALF)
+
+
+@both_widths
+def test_swiglu(dtype):
+    x = 4 * randn(3, 37, 200, dtype=dtype)
+    x[0, 0, :2] = torch.tensor([-200, 200])
+    check(FusedSwiGLU.apply, plain_swiglu, [x], dtype=dtype)
 
 
 def test_dropout_is_fair_new_each_time_and_the_same_in_both_passes():
@@ -163,7 +201,7 @@ def test_the_hopper_products_compile_fit_and_overlap():
     )
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout.splitlines()[-1])
-    assert len(kernels) == 4
+    assert len(kernels) == 5
     for kernel in kernels:
         assert kernel["shared"] <= PLATFORMS["sm_90"].shared_bytes
         assert kernel["async_products"] >= 4 * kernel["waits"] > 0  # short of registers, ptxas waits after each
@@ -203,3 +241,19 @@ def test_a_fused_model_has_the_gradients_of_a_plain_one(form, monkeypatch):
     model.double()
     for (name, _), result, wanted in zip(model.named_parameters(), actual, gradients(), strict=True):
         assert_accurate(name, result, wanted)
+
+
+@needs_hopper
+def test_a_block_keeps_ten_activations_of_its_width():
+    """Two norms, `q`, `k`, `v`, attention's output, and GELU's input, which is four times as wide."""
+
+    def kept_bytes(layers):
+        with DEVICE:
+            model, tokens = GPT(GPTConfig(layers, heads=2, width=128, context=1024), 64), torch.randint(64, (32, 1024))
+        with torch.autocast(DEVICE.type, BF16):
+            loss = model(tokens, tokens)
+        with_graph = torch.cuda.memory_allocated()
+        del loss
+        return with_graph - torch.cuda.memory_allocated()
+
+    assert (kept_bytes(3) - kept_bytes(2)) / (32 * 1024 * 128 * 2) == pytest.approx(10, abs=0.25)
