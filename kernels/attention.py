@@ -12,6 +12,7 @@ from flashgpt.kernels.backends.dropout import draw_seed
 from flashgpt.kernels.checks import as_flag
 from flashgpt.kernels.problem import Problem
 from flashgpt.kernels.runtime import TRITON_INSTALLED
+from flashgpt.kernels.shortcuts import with_shortcuts
 
 BACKENDS = ("auto", "naive", "tiled", "triton", "sdpa")
 
@@ -26,7 +27,8 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]
+@with_shortcuts  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -1,6 +1,7 @@
 """Where each sequence lives in a key-value cache, checked before anything is written there."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from flashgpt.kernels.arguments import per_sequence
 from flashgpt.kernels.checks import as_integer, check_values
 from flashgpt.kernels.operators import define_operator
 from flashgpt.kernels.runtime import is_free_to_read
+from flashgpt.kernels.shortcuts import check_each_time
 
 _FULL = "the cache is full: cache_seqlens and the new tokens must fit in its slots, and in the rotary tables if any"
 
@@ -19,43 +21,55 @@ class Slots(NamedTuple):
     lengths: Tensor
     rows: Tensor | None
     leftpad: Tensor | None
+    cache_rows: int
+    room: int  # the greatest length that is allowed
+    is_checked: bool  # the caller gave no tensor, whose values would be out of sight
 
 
 def find_slots(
-    lengths: int | Tensor | None,
-    rows: Tensor | None,
-    leftpad: Tensor | None,
-    q: Tensor,
-    cache_rows: int,
-    room: int,
-    appends: bool,
+    lengths: int | Tensor | None, rows: Tensor | None, leftpad: Tensor | None, q: Tensor, cache_rows: int, room: int
 ) -> Slots:
-    """`room` is the greatest length that is allowed, and the one that None stands for."""
+    """Lengths of None stand for `room`."""
     batch = q.shape[0]
     has_tensors = isinstance(lengths, Tensor) or rows is not None or leftpad is not None
     if not isinstance(lengths, Tensor):
         if (length := room if lengths is None else as_integer("cache_seqlens", lengths, 0)) > room:
             raise ValueError(_FULL)
         lengths = q.new_full((batch,), length, dtype=torch.int32)
-    slots = Slots(
-        per_sequence("cache_seqlens", lengths, q, batch),
-        None if rows is None else per_sequence("cache_batch_idx", rows, q, batch),
-        None if leftpad is None else per_sequence("cache_leftpad", leftpad, q, batch),
-    )
-    if appends and has_tensors:
-        return slots._replace(lengths=_checked_lengths(*slots, cache_rows, room))
-    if rows is not None or is_free_to_read(q):  # otherwise the kernels' own checks are enough
-        _check(slots, cache_rows, room, wait=is_free_to_read(q))
+    lengths = per_sequence("cache_seqlens", lengths, q, batch)
+    rows = None if rows is None else per_sequence("cache_batch_idx", rows, q, batch)
+    leftpad = None if leftpad is None else per_sequence("cache_leftpad", leftpad, q, batch)
+    return Slots(lengths, rows, leftpad, cache_rows, room, not has_tensors)
+
+
+def check_before_reading(slots: Slots) -> None:
+    if slots.rows is not None or is_free_to_read(slots.lengths):  # otherwise the kernels' own checks are enough
+        _check(*slots[:5], wait=is_free_to_read(slots.lengths))
+
+
+def check_before_writing(slots: Slots, *, kernel_asserts: bool) -> Slots:
+    """It waits for the GPU where it can, because a failed assertion takes the cache down with the CUDA context."""
+    if slots.is_checked:
+        return slots
+    if not kernel_asserts:
+        return slots._replace(lengths=_checked_lengths(*slots[:5]))
+    check_each_time(functools.partial(_check_unless_captured, slots.cache_rows, slots.room), slots[:3])
     return slots
 
 
-def places_from(starts: Tensor, count: int) -> Tensor:
-    return starts[:, None] + torch.arange(count, device=starts.device)
+def _check_unless_captured(cache_rows: int, room: int, indices: list[Any]) -> None:
+    lengths, rows, leftpad = indices
+    if not _is_captured(lengths):
+        _check(lengths, rows, leftpad, cache_rows, room, wait=True)
 
 
-def _check(slots: Slots, cache_rows: int, room: int, *, wait: bool) -> None:
-    lengths, rows, leftpad = (x.cpu() if wait and x is not None else x for x in slots)
-    assert lengths is not None
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check(lengths: Any, rows: Any, leftpad: Any, cache_rows: int, room: int, *, wait: bool) -> None:
+    if wait:  # NumPy compares a few numbers several times as fast
+        lengths, rows, leftpad = (x if x is None else x.numpy(force=True) for x in (lengths, rows, leftpad))
     check_values(lengths >= 0, "cache_seqlens must not be negative", wait=wait)
     check_values(lengths <= room, _FULL, wait=wait)
     if rows is not None:
@@ -65,12 +79,8 @@ def _check(slots: Slots, cache_rows: int, room: int, *, wait: bool) -> None:
 
 
 def _check_and_copy(lengths: Tensor, rows: Tensor | None, leftpad: Tensor | None, cache_rows: int, room: int) -> Tensor:
-    """An operator whose result the writes depend on, so that compiled code too checks before it writes.
-
-    It waits for the GPU where it can, because a failed assertion takes the cache down with the CUDA context.
-    """
-    is_captured = lengths.is_cuda and torch.cuda.is_current_stream_capturing()
-    _check(Slots(lengths, rows, leftpad), cache_rows, room, wait=not is_captured)
+    """An operator whose result the writes depend on, so that compiled code too checks before it writes."""
+    _check(lengths, rows, leftpad, cache_rows, room, wait=not _is_captured(lengths))
     return lengths.clone()
 
 

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 
 from flashgpt.kernels import autograd
-from flashgpt.kernels.adapters.cache_slots import find_slots, places_from
+from flashgpt.kernels.adapters.append import append
+from flashgpt.kernels.adapters.cache_slots import check_before_reading, find_slots
 from flashgpt.kernels.adapters.flash_attn import heads_first, refuse_paging, score_options
-from flashgpt.kernels.adapters.rotary import checked_tables, rotate
+from flashgpt.kernels.adapters.rotary import checked_tables
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.attention import choose_backend
 from flashgpt.kernels.checks import as_flag, check_shape, check_tensor
 from flashgpt.kernels.problem import Problem, UnsupportedError
 from flashgpt.kernels.runtime import without_autocast
+from flashgpt.kernels.shortcuts import with_shortcuts
 
 
+@with_shortcuts
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -56,24 +59,21 @@ def flash_attn_with_kvcache(
     if rotates and not appends:
         raise ValueError("rotary_cos and rotary_sin apply only together with new k and v")
 
-    room = k_cache.shape[1] - new
+    room, tables = k_cache.shape[1] - new, None
     if rotates:
-        tables = checked_tables(rotary_cos, rotary_sin, rotary_interleaved, q)
         query_places = q.shape[1] if problem.left is not None or problem.right is not None else 1
+        tables = checked_tables(rotary_cos, rotary_sin, rotary_interleaved, q, query_places)
         room = min(room, tables.cos.shape[0] - max(new, query_places))
-    slots = find_slots(cache_seqlens, cache_batch_idx, cache_leftpad, q, k_cache.shape[0], room, appends)
+    slots = find_slots(cache_seqlens, cache_batch_idx, cache_leftpad, q, k_cache.shape[0], room)
 
     with torch.no_grad():
         if k is not None and v is not None:
-            places = places_from(slots.lengths, new)
-            if rotates:
-                q, k = rotate(q, tables, places_from(slots.lengths, query_places)), rotate(k, tables, places)
-                problem = problem._replace(q=q.transpose(1, 2))
-            rows = torch.arange(q.shape[0], device=q.device) if slots.rows is None else slots.rows
-            k_cache[rows[:, None], places], v_cache[rows[:, None], places] = k, v
-
+            q, lengths = append(q, (k, v), (k_cache, v_cache), slots, tables)
+            problem = problem._replace(q=q.transpose(1, 2), kv_starts=slots.leftpad, kv_lengths=lengths)
+        else:
+            check_before_reading(slots)
+            problem = problem._replace(kv_starts=slots.leftpad, kv_lengths=slots.lengths)
         backend = choose_backend("auto", problem)
-        problem = problem._replace(kv_starts=slots.leftpad, kv_lengths=slots.lengths + new if new else slots.lengths)
         if slots.rows is not None:
             problem = _in_rows(problem, k_cache, v_cache, slots.rows, backend)
         out, lse = autograd.attend(backend, problem)

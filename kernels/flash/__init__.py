@@ -30,7 +30,8 @@ def forward(problem: Problem, out: Tensor | None = None) -> tuple[Tensor, Tensor
         platform = platform_of(problem.q.device)
         family_of(problem, platform, out).attend(problem, platform, out, lse, fill_tail)
 
-    replay(run_pass, (*problem[:TENSOR_FIELDS], out, lse), (forward, fill_tail, settings_of(problem)))
+    fills = () if problem.packed else (out, lse)  # a shortcut would skip the reading of the offsets
+    replay(run_pass, (*problem[:TENSOR_FIELDS], out, lse), (forward, fill_tail, settings_of(problem)), fills)
     return out, lse
 
 

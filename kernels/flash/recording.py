@@ -19,8 +19,8 @@ from torch import Tensor
 from flashgpt.kernels.flash.binary import Launch
 from flashgpt.kernels.flash.launch import await_earlier_kernels, cdiv, launch_now
 from flashgpt.kernels.flash.platform import INTERPRETED
+from flashgpt.kernels.shortcuts import MOST_LAYOUTS, layouts_of, note_launches
 
-MOST_RECORDINGS = 512
 ALIGNMENT = 512  # bytes, as from PyTorch's allocator
 
 
@@ -102,27 +102,24 @@ class Recording:
 _recordings: dict[Hashable, Recording] = {}
 
 
-def replay(run_pass: Callable[[], None], tensors: Sequence[Any], settings: Hashable) -> None:
-    """Do what `run_pass` does. It may depend only on `settings` and on the layout of `tensors`, or their absence."""
+def replay(run_pass: Callable[[], None], tensors: Sequence[Any], settings: Hashable, fills: Sequence[Any] = ()) -> None:
+    """Do what `run_pass` does. It may depend only on `settings` and on the layout of `tensors`, or their absence.
+
+    `fills` are those of `tensors` that a shortcut may allocate for the pass.
+    """
     if INTERPRETED:
         run_pass()
         return
     device = tensors[0].device
     if device.index != torch.cuda.current_device():  # Triton compiles for the current device, and launches there
         with torch.cuda.device(device):
-            replay(run_pass, tensors, settings)
+            replay(run_pass, tensors, settings, fills)
         return
 
-    addresses, layouts = [], [settings, device]
-    for x in tensors:
-        if x is None:
-            layouts.append(None)
-        else:
-            addresses.append(address := x.data_ptr())
-            # A recording cannot tell apart two tensors at one address, so it serves only where they are there again.
-            layouts.append((x.shape, x.stride(), x.dtype, address % 16, addresses.index(address)))
-    if (recording := _recordings.get(key := tuple(layouts))) is None:
-        if len(_recordings) >= MOST_RECORDINGS:
+    addresses, layouts = layouts_of(tensors)
+    if (recording := _recordings.get(key := (settings, layouts))) is None:
+        if len(_recordings) >= MOST_LAYOUTS:
             _recordings.clear()
         recording = _recordings[key] = copy_context().run(Recording, run_pass, device, addresses)
     recording.play(addresses)
+    note_launches(recording.play, tensors, fills)

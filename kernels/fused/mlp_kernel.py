@@ -59,7 +59,7 @@ def fetch_inner(tile: Tile) -> None:
 @gluon.jit
 def store_through_gelu(tile: Tile, strips: gl.tuple, extras: gl.tuple) -> None:
     dinner, hidden = tile.matrices[:2]
-    values = ()
+    values: gl.tuple = ()
     for strip in gl.static_range(STRIPS):
         mbarrier.wait(tile.barriers[strip], tile.count & 1)
         value, slope = gelu(tile.blocks[strip].load(product_layout(COLUMNS)), extras[0])

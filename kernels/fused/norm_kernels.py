@@ -58,7 +58,10 @@ def backward(
     tensors = dtotal.contiguous(), dnormed.contiguous(), saved, weight, moments, dstream, dupdate, shares
     settings = dropout_of(rate, seed), rows, width, center, has_bias
     launch_now(backward_kernel, device, programs, *tensors, *settings, **block)
-    dweight, dbias, *_ = *(() if shares is None else add_up(shares)), None, None
+    dweight = dbias = None
+    if shares is not None:
+        sums = add_up(shares)
+        dweight, dbias = sums[0], sums[1] if has_bias else None
     return dstream, dstream if dupdate is None else dupdate, dweight, dbias
 
 

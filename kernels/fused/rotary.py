@@ -20,8 +20,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     first, second = x[:, :, :heads].chunk(2, dim=-1)
-    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    turned = torch.cat(turn_pairs(first, second, cos, sin), dim=-1)
     return torch.cat([turned.to(x.dtype), x[:, :, heads:]], dim=2)
+
+
+def turn_pairs(first: Tensor, second: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return first * cos - second * sin, second * cos + first * sin
 
 
 class FusedRotation(torch.autograd.Function):

@@ -38,6 +38,12 @@ def turn_kernel(
     index, inside = row.to(tl.int64) * (2 * HALF) + column, (row < rows) & (column < HALF)
     angle, turns = row // HEADS % positions * HALF + column, inside & (row % HEADS < TURNED_HEADS)
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0) * direction
-    first, second = tl.load(x + index, inside).to(tl.float32), tl.load(x + index + HALF, inside).to(tl.float32)
-    tl.store(out + index, first * cos - second * sin, inside)
-    tl.store(out + index + HALF, second * cos + first * sin, inside)
+    first, second = turn_pairs(tl.load(x + index, inside), tl.load(x + index + HALF, inside), cos, sin)
+    tl.store(out + index, first, inside)
+    tl.store(out + index + HALF, second, inside)
+
+
+@triton.jit
+def turn_pairs(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first, second, cos, sin = [x.to(tl.float32) for x in (first, second, cos, sin)]
+    return first * cos - second * sin, second * cos + first * sin

@@ -4,12 +4,19 @@ import pytest
 import torch
 
 from flashgpt import UnsupportedError, alibi_slopes, flash_attn_with_kvcache
+from flashgpt.kernels import fused, shortcuts
 from flashgpt.kernels.adapters import kv_cache
 from tests.kernels.accuracy import assert_accurate
 from tests.kernels.reference import reference_attention
 from tests.kernels.support import BF16, DEVICE, FP32, indices, needs_triton, randn, recomputing_backends
 
 CAPACITY = 48
+
+
+@pytest.fixture(params=["plain", pytest.param("fused", marks=needs_triton)])
+def either_append(request, monkeypatch):
+    monkeypatch.setattr(fused, "can_fuse", lambda x: request.param == "fused")
+    monkeypatch.setattr(shortcuts, "_is_current", lambda x: False)  # or the second would repeat the first
 
 
 def make_call(lengths, *, rows=None, leftpad=None, cache_rows=3, queries=2, new=2, dtype=FP32):
@@ -69,7 +76,7 @@ def check(call, meaning, run=flash_attn_with_kvcache):
 
 @pytest.mark.parametrize("new", [0, 2])
 @pytest.mark.parametrize("lengths", [0, 30, [5, CAPACITY - 2]], ids=str)
-def test_appends_in_place_and_attends(lengths, new):
+def test_appends_in_place_and_attends(lengths, new, either_append):
     check(make_call(lengths, new=new) | {"causal": True}, {"causal": True})
 
 
@@ -99,8 +106,9 @@ def test_triton_picks_rows_in_any_layout(queries, heads_outside, monkeypatch):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("meaning", [{}, {"causal": True}], ids=["full", "causal"])
-def test_rotary_tables_turn_queries_and_new_keys(interleaved, meaning):
-    call = make_call([5, 40], leftpad=[2, 0]) | make_tables()
+@pytest.mark.parametrize(("queries", "new", "pairs"), [(2, 2, 16), (3, 1, 32), (1, 3, 5)])
+def test_rotary_tables_turn_queries_and_new_keys(interleaved, meaning, queries, new, pairs, either_append):
+    call = make_call([5, 40], rows=[2, 0], leftpad=[2, 0], queries=queries, new=new) | make_tables(pairs=pairs)
     check(call | meaning | {"rotary_interleaved": interleaved}, meaning)
 
 
@@ -136,8 +144,25 @@ def assert_refused_with_nothing_written(fault, run=flash_attn_with_kvcache):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_call_that_raises_writes_nothing(fault):
+def test_a_call_that_raises_writes_nothing(fault, either_append):
     assert_refused_with_nothing_written(fault)
+
+
+def test_many_heads_and_values_of_another_dim(either_append):
+    call = make_call([5, 9]) | make_tables(pairs=12) | {"q": randn(2, 2, 40, 24)}
+    for name, dim in (("k", 24), ("v", 40)):
+        call |= {name: randn(2, 2, 40, dim), f"{name}_cache": randn(3, 40, CAPACITY, dim).transpose(1, 2)}
+    check(call, {})
+
+
+def test_a_stream_of_like_calls_follows_the_lengths_until_the_cache_is_full():
+    call = make_call([5, CAPACITY - 4], queries=1, new=1) | make_tables(2 * CAPACITY) | {"causal": True}
+    for _ in range(4):
+        call |= {name: torch.randn_like(call[name]) for name in "qkv"}
+        check(call, {"causal": True})
+        call["cache_seqlens"] = call["cache_seqlens"] + 1
+    with pytest.raises(ValueError, match="cache is full"):
+        flash_attn_with_kvcache(**call, return_softmax_lse=True)
 
 
 def test_compiles_whole_and_still_checks_before_it_writes():

@@ -62,7 +62,7 @@ def test_a_thread_that_has_never_used_the_gpu():
 
 
 def test_old_recordings_are_dropped(recordings, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_RECORDINGS", 3)
+    monkeypatch.setattr(recording, "MOST_LAYOUTS", 3)
     for length in range(100, 110):
         attention(*make_qkv(1, 2, length), causal=True)
         assert 0 < len(recordings) <= 3
