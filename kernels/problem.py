@@ -48,6 +48,10 @@ class Problem(NamedTuple):
         return self.q_starts is not None
 
     @property
+    def bounds_keys(self) -> bool:
+        return self.kv_starts is not None or self.kv_lengths is not None
+
+    @property
     def sequences(self) -> int:
         return (self.q if self.q_starts is None else self.q_starts).shape[0]
 

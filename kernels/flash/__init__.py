@@ -2,12 +2,10 @@
 
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.gradients import Statistics
-from flashgpt.kernels.flash.launch import cdiv
 from flashgpt.kernels.flash.platform import INTERPRETED, Platform, platform_of
 from flashgpt.kernels.flash.recording import replay
 from flashgpt.kernels.problem import TENSOR_FIELDS, Gradients, Problem
@@ -39,18 +37,12 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, gradients: Gradients
 ) -> None:
     dq, dk, dv, dbias, delta = gradients
-    platform = platform_of(problem.q.device)
-    if (splits := splits_of_key_heads(problem, platform)) > 1:
-        dk, dv = (x.new_empty(x.shape[0], x.shape[1] * splits, *x.shape[2:]) for x in (dk, dv))
     if dbias is not None and 1 in dbias.shape[2:]:  # too few blocks to fill a GPU, so each head gets a line of its own
         dbias = lse.new_empty(*problem.q.shape[:2], *dbias.shape[2:])
-    if problem.kv_starts is not None or problem.kv_lengths is not None:  # no tile covers the keys that do not exist
-        dk.zero_()
-        dv.zero_()
     dlse = None if dlse is None else dlse.contiguous()
 
     def run_pass() -> None:
-        statistics = Statistics(lse, dlse, delta)
+        platform, statistics = platform_of(problem.q.device), Statistics(lse, dlse, delta)
         family = family_of(problem, platform, out, dq, dk, dv)
         family.differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
         if dbias is not None:
@@ -58,9 +50,6 @@ def backward(
 
     tensors = (*problem[:TENSOR_FIELDS], out, lse, dout, dlse, dq, dk, dv, dbias, delta)
     replay(run_pass, tensors, (backward, settings_of(problem)))
-    if splits > 1:
-        for total, shares in ((gradients.dk, dk), (gradients.dv, dv)):
-            torch.sum(shares.unflatten(1, (-1, splits)), dim=2, out=total)
     if dbias is not None and gradients.dbias is not None and dbias is not gradients.dbias:
         gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
 
@@ -68,16 +57,6 @@ def backward(
 def settings_of(problem: Problem) -> tuple[object, ...]:
     """All that a pass depends on beside its tensors."""
     return problem[TENSOR_FIELDS:], dot_precision(problem.q.dtype, on_nvidia=True)
-
-
-def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
-    """Few key heads make too few tiles to fill the GPU. Each one's query heads are then shared out among several."""
-    batch, key_heads, keys, _ = problem.k.shape
-    group = problem.q.shape[1] // key_heads
-    if group == 1 or group * problem.max_queries < 4096:  # too little work to repay adding up the shares
-        return 1
-    wanted = 1.5 * platform.processors / (batch * key_heads * cdiv(keys, 128))
-    return next((splits for splits in range(1, group) if splits >= wanted and group % splits == 0), group)
 
 
 def family_of(problem: Problem, platform: Platform, *results: Tensor) -> ModuleType:

@@ -4,7 +4,6 @@ A pass is a function that touches the GPU only through `launch`, `scratch` and `
 those take notes and start nothing.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -26,7 +25,7 @@ ALIGNMENT = 512  # bytes, as from PyTorch's allocator
 
 @dataclass
 class Notes:
-    scratch: list[Tensor] = field(default_factory=list)
+    scratch: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)
     counters: list[Tensor] = field(default_factory=list)
     launches: list[tuple[Any, int, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
 
@@ -42,10 +41,13 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         _notes.get().launches.append((kernel, programs, arguments, options))
 
 
-def scratch(empty: Tensor) -> Tensor:
-    """Declare a new tensor that the pass needs only while it runs."""
+def scratch(empty: Tensor, idle: Tensor | None = None) -> Tensor:
+    """Declare a new tensor that the pass needs only while it runs.
+
+    If there is room, it lives in `idle`: a tensor of the pass, with no gaps, that is not in use at the same time.
+    """
     if not INTERPRETED:
-        _notes.get().scratch.append(empty)
+        _notes.get().scratch.append((empty, idle))
     return empty
 
 
@@ -65,24 +67,39 @@ def clear_kernel(words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> Non
     tl.store(words + index, 0, index < count)
 
 
+def aligned_bytes(x: Tensor) -> int:
+    return cdiv(x.untyped_storage().nbytes(), ALIGNMENT) * ALIGNMENT
+
+
+def place_scratch(tensors: Sequence[tuple[Tensor, Tensor | None]], addresses: list[int]) -> tuple[list[Any], int]:
+    """Each one's home and its offset there, and the size of a new allocation, which is the home after `addresses`."""
+    places, used = [], [0] * (len(addresses) + 1)
+    for x, idle in tensors:
+        home = -1 if idle is None else addresses.index(idle.data_ptr())
+        if idle is not None and used[home] + aligned_bytes(x) > idle.nbytes:
+            home = -1
+        places.append((home, used[home]))
+        used[home] += aligned_bytes(x)
+    return places, used[-1]
+
+
 class Recording:
     def __init__(self, run_pass: Callable[[], None], device: torch.device, addresses: list[int]) -> None:
         """Make it in a context of its own: it leaves its notes there, and a failed compilation leaves Triton's."""
         _notes.set(notes := Notes())
         run_pass()
-        # All scratch tensors share one allocation, the counters first, so that one launch clears them all.
-        tensors = notes.counters + notes.scratch
-        sizes = [cdiv(x.untyped_storage().nbytes(), ALIGNMENT) * ALIGNMENT for x in tensors]
-        *self.offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
-        if words := sum(sizes[: len(notes.counters)]) // 4:
-            notes.launches.insert(0, (clear_kernel, cdiv(words, 1024), (tensors[0], words, 1024), {}))
+        # Scratch tensors share one allocation, the counters first, so that one launch clears them all.
+        tensors = [(x, None) for x in notes.counters] + notes.scratch
+        self.places, self.scratch_bytes = place_scratch(tensors, addresses)
+        if words := sum(map(aligned_bytes, notes.counters)) // 4:
+            notes.launches.insert(0, (clear_kernel, cdiv(words, 1024), (notes.counters[0], words, 1024), {}))
 
         with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
             binaries = [
                 kernel.warmup(*arguments, grid=(programs,), enable_fp_fusion=True, **options)
                 for kernel, programs, arguments, options in notes.launches
             ]
-        addresses = addresses + [x.data_ptr() for x in tensors]
+        addresses = addresses + [x.data_ptr() for x, _ in tensors]
         self.launches = [
             Launch(binary.result() if isinstance(binary, triton.FutureKernel) else binary, *noted[1:3], addresses)
             for binary, noted in zip(binaries, notes.launches, strict=True)
@@ -90,10 +107,10 @@ class Recording:
         self.device, self.current_stream = device, triton.runtime.driver.active.get_current_stream
 
     def play(self, addresses: list[int]) -> None:
-        if self.offsets:
+        if self.places:
             memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-            first = memory.data_ptr()
-            addresses = addresses + [first + offset for offset in self.offsets]
+            homes = *addresses, memory.data_ptr()
+            addresses = addresses + [homes[home] + offset for home, offset in self.places]
         stream = self.current_stream(self.device.index)
         for start in self.launches:
             start(addresses, stream)

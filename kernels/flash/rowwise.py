@@ -18,6 +18,10 @@ def scale_into(target: Tensor, source: Tensor, scale: float) -> None:
     over_rows(scale_kernel, target, view(source), scale)
 
 
+def clear(target: Tensor) -> None:
+    over_rows(clear_rows_kernel, target)
+
+
 def over_rows(kernel: Any, x: Tensor, *arguments: Any, width: int | None = None) -> None:
     """Give each program of `kernel` a block of the rows of `x`, which it finds with `find_rows`."""
     batch, heads, length, dim = x.shape
@@ -28,9 +32,10 @@ def over_rows(kernel: Any, x: Tensor, *arguments: Any, width: int | None = None)
 
 @triton.jit
 def find_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Neighbouring programs take neighbouring heads, whose rows are often neighbours in memory too."""
     await_earlier_kernels()
-    index, blocks = tl.program_id(0), (length + (ROWS - 1)) // ROWS
-    return index // blocks // heads, index // blocks % heads, index % blocks * ROWS + tl.arange(0, ROWS)
+    head, rest, blocks = tl.program_id(0) % heads, tl.program_id(0) // heads, (length + (ROWS - 1)) // ROWS
+    return rest // blocks, head, rest % blocks * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit(do_not_specialize=["heads", "length"])
@@ -45,3 +50,11 @@ def scale_kernel(
 ) -> None:
     batch, head, rows = find_rows(heads, length, ROWS)
     store_rows(target, batch, head, 0, length, rows, load_rows(source, batch, head, 0, length, rows, WIDTH) * scale)
+
+
+@triton.jit(do_not_specialize=["heads", "length"])
+def clear_rows_kernel(
+    target: View, heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    batch, head, rows = find_rows(heads, length, ROWS)
+    store_rows(target, batch, head, 0, length, rows, tl.zeros([ROWS, WIDTH], tl.float32))

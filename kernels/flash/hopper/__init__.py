@@ -3,7 +3,6 @@
 One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.flash.rowwise import scale_into
 from flashgpt.kernels.flash.schedule import schedule_tiles
 from flashgpt.kernels.flash.scores import Rules, rules_of
+from flashgpt.kernels.flash.shares import key_targets
 from flashgpt.kernels.problem import Problem
 from flashgpt.kernels.runtime import dot_precision
 
@@ -56,30 +56,30 @@ def differentiate(
     work, rules = workload_of(problem), rules_of(problem)
     passes = backward_tiles(work)
     dq_sum = scratch(torch.empty_like(dq, dtype=torch.float32)) if passes[0].adds_dq else None
+    # With a sum in fp32, nothing reads or writes dq itself until the end. Like strides mean that it has no gaps.
+    idle = dq if dq_sum is not None and dq.stride() == dq_sum.stride() else None
     if passes[-1].folds:
-        shape = (*dq.shape[:3], 8)
-        # With a sum in fp32, nothing reads or writes dq itself until the end.
-        is_free = dq_sum is not None and dq.stride() == dq_sum.stride()  # so dq has no gaps
-        room = dq.as_strided((math.prod(shape),), (1,)).view(shape) if is_free else scratch(dq.new_empty(shape))
-        statistics = Statistics(*statistics[:3], room.view(torch.bfloat16), problem.scale)
+        folded = scratch(dq.new_empty((*dq.shape[:3], 8), dtype=torch.bfloat16), idle)
+        statistics = Statistics(*statistics[:3], folded, problem.scale)
     if not passes[0].finds_delta:
         compute_delta(out, dout, statistics, zeroed=dq_sum)
     *inputs, dout = (in_parts(x, work.dim) for x in (*problem[:3], dout))
     if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
         dout, strided = scratch(dout.new_empty(dout.shape)), dout
         scale_into(dout, strided, 1.0)
-    for tiles in passes:
-        maps = input_maps(problem, inputs, work.dim, tiles)
-        maps.append(tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim))
-        if tiles.by_keys:
-            kernel, splits = key_gradient_kernel, dk.shape[1] // problem.k.shape[1]
-            maps.append(tensor_map(statistics.folded, tiles.step, 16) if tiles.folds else None)
-            maps += result_map(dk, work.dim), result_map(dv, work.dim)
-            maps.append(None if dq_sum is None else tensor_map(dq_sum, 64, 64))
-        else:
-            kernel, splits = query_gradient_kernel, 1
-            maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, result_map(dq, work.dim)
-        run(kernel, problem, platform, rules, tiles, statistics, maps, splits=splits)
+
+    with key_targets(problem, platform, dk, dv, idle) as (dk, dv, splits):
+        for tiles in passes:
+            maps = input_maps(problem, inputs, work.dim, tiles)
+            maps.append(tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim))
+            if tiles.by_keys:
+                maps.append(tensor_map(statistics.folded, tiles.step, 16) if tiles.folds else None)
+                maps += result_map(dk, work.dim), result_map(dv, work.dim)
+                maps.append(None if dq_sum is None else tensor_map(dq_sum, 64, 64))
+                run(key_gradient_kernel, problem, platform, rules, tiles, statistics, maps, splits=splits)
+            else:
+                maps += tensor_map(out, 64, work.dim) if tiles.finds_delta else None, result_map(dq, work.dim)
+                run(query_gradient_kernel, problem, platform, rules, tiles, statistics, maps)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
 

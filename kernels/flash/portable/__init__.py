@@ -16,6 +16,7 @@ from flashgpt.kernels.flash.portable.tiles import PortableChoice, PortableTiles,
 from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.flash.schedule import schedule_tiles
 from flashgpt.kernels.flash.scores import rules_of
+from flashgpt.kernels.flash.shares import key_targets
 from flashgpt.kernels.problem import Problem
 from flashgpt.kernels.runtime import dot_precision
 
@@ -74,10 +75,9 @@ def differentiate(
     rules, saved = rules_of(problem), saved_of(problem, dout, statistics)
     schedule, programs = schedule_tiles(problem, choice.queries.rows)
     run(query_gradient_kernel, programs, choice.queries, schedule, rules, saved, view(dq))
-    schedule, programs = schedule_tiles(
-        problem, choice.keys.rows, by_keys=True, splits=dk.shape[1] // problem.k.shape[1]
-    )
-    run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
+    with key_targets(problem, platform, dk, dv) as (dk, dv, splits):
+        schedule, programs = schedule_tiles(problem, choice.keys.rows, by_keys=True, splits=splits)
+        run(key_gradient_kernel, programs, choice.keys, schedule, rules, saved, view(dk), view(dv))
 
 
 def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, dbias: Tensor) -> None:

@@ -1,13 +1,15 @@
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
+from flashgpt import attention
 from flashgpt.kernels.arguments import build_problem
-from flashgpt.kernels.flash import splits_of_key_heads
 from flashgpt.kernels.flash.platform import platform_of
+from flashgpt.kernels.flash.shares import splits_of_key_heads
 from tests.kernels.accuracy import check_attention
 from tests.kernels.flash.platforms import PLATFORMS
-from tests.kernels.support import both_families, indices, kernel_for, make_qkv, pick
+from tests.kernels.support import BF16, ON_HOPPER, both_families, indices, kernel_for, make_qkv, pick
 
 
 @pytest.mark.parametrize(
@@ -26,3 +28,15 @@ def test_split_key_heads_add_up(dtype, padded):
     options = {"kv_lengths": indices([pick(100, 1900)])} if padded else {}
     assert splits_of_key_heads(build_problem(*qkv), platform_of(qkv[0].device)) > 1
     check_attention(*qkv, causal=True, **options, backend="triton", kernel=kernel_for("triton", fast_path=True))
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+def test_the_shares_of_a_long_walk_take_no_memory_of_their_own():
+    check_attention(*make_qkv(1, 4, 4096, dim=128, key_heads=1, dtype=BF16), causal=True, backend="triton")
+    qkv = [x.requires_grad_() for x in make_qkv(1, 32, 4096, dim=128, key_heads=1, dtype=BF16)]
+    out = attention(*qkv, causal=True)
+    torch.autograd.grad(out, qkv, out, retain_graph=True)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    torch.autograd.grad(out, qkv, out)
+    assert torch.cuda.max_memory_allocated() - held < 3.25 * out.nbytes  # dq and its sum; the shares would add 0.5
