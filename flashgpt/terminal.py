@@ -1,22 +1,38 @@
-"""Text for people: safe printing, and how quantities are spelled."""
+"""Text for people: safe printing, progress bars, and how quantities are spelled."""
 
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import rich.box
 import rich.table
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
 
 LOG_WIDTH = 120
-SECONDS_BETWEEN_LINES = 5
+PLAIN_LINES = 10  # what a log gets in place of a bar whose parts are counted
+SECONDS_BETWEEN_LINES = 5  # and in place of one that may be over in an instant
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string that is printed passes here, a table's cells too."""
+        return super().render_str(printable(text), **options)
+
     def on_broken_pipe(self) -> None:
         """The work goes on unseen. In `train | tee`, Ctrl-C ends the reader before the run has saved."""
         discard_output(self.file.fileno())
@@ -42,7 +58,17 @@ def make_grid() -> rich.table.Table:
 
 def warn(message: str) -> None:
     """One line on standard error."""
-    make_console(stderr=True).print("flashgpt:", printable(" ".join(message.splitlines())))
+    make_console(stderr=True).print("flashgpt:", " ".join(message.splitlines()))
+
+
+def make_bars(console: Console, *columns: ProgressColumn) -> Progress:
+    """Bars that vanish when they are done. Anywhere but in a terminal they are disabled."""
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def make_stage_bars(console: Console) -> Progress:
+    """A bar for each stage of a command, with its parts and its time so far."""
+    return make_bars(console, TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
 
 
 @contextmanager
@@ -51,7 +77,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     console = make_console(stderr=True)
     columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     last_line = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with make_bars(console, *columns) as bar:
         task = bar.add_task(label, total=total)
 
         def advance(amount: int) -> None:

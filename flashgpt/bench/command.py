@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 
 from flashgpt.bench import charts, tables
 from flashgpt.bench.case import OURS
@@ -20,11 +20,10 @@ from flashgpt.bench.worker import Worker
 from flashgpt.config.bench import BenchConfig
 from flashgpt.hardware import Hardware
 from flashgpt.outputs import claim_folder
-from flashgpt.terminal import make_console, printable
+from flashgpt.terminal import PLAIN_LINES, make_console, make_stage_bars
 
 MARKDOWN_FILE = "report.md"
 OWN_FILES = (MARKDOWN_FILE, *charts.PICTURE_FILES)
-PLAIN_LINES = 10
 
 
 def bench(config: BenchConfig) -> bool:
@@ -55,8 +54,7 @@ def _measure(
     cases: list[list[Job]], workers: list[Worker], config: BenchConfig, report: Report, folder: Path, console: Console
 ) -> None:
     jobs = [job for case in cases for job in case]
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    with make_stage_bars(console) as bars:
         start = time.perf_counter()
         bars.add_task("compiling and checking", total=len(jobs))
         check_all(jobs, workers, partial(_advance_checks, bars))
@@ -67,7 +65,7 @@ def _measure(
             report.rows.append(time_case(case, config))
             report.seconds["timing"] = time.perf_counter() - start
             report.save(folder)
-            console.print(printable(f"timed {len(report.rows)}/{len(cases)}  {_describe(report.rows[-1])}"))
+            console.print(f"timed {len(report.rows)}/{len(cases)}  {_describe(report.rows[-1])}")
             bars.advance(task)
 
 
@@ -91,7 +89,7 @@ def _publish(report: Report, folder: Path, console: Console) -> None:
     (folder / MARKDOWN_FILE).write_text(tables.render_markdown(report), encoding="utf-8")
     tables.print_report(report, console)
     charts.draw_all(report, folder)
-    console.print(printable(f"Wrote {folder / MARKDOWN_FILE}"))
+    console.print(f"Wrote {folder / MARKDOWN_FILE}")
 
 
 def _versions(hardware: Hardware) -> dict[str, str]:

@@ -4,42 +4,28 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from rich.console import Console
 
 from flashgpt.bench.case import OURS
 from flashgpt.bench.implementations import GPU_PEERS
 from flashgpt.bench.results import Report, Row, Status
-from flashgpt.terminal import make_grid, printable
+from flashgpt.table import Table
+from flashgpt.terminal import printable
 
 RATIO_NOTE = "A ratio is the best peer's cost over flashgpt's: above 1, flashgpt is ahead."
 COSTS = {"wall_ms": "eager wall time, ms", "host_us": "host time, µs", "peak_mib": "peak memory, MiB"}
 IN_PYTORCH = [peer for peer in GPU_PEERS if peer != "fa4"]
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-
 def print_report(report: Report, console: Console) -> None:
     """The summary comes last, where it stays on the screen."""
     for table in [*_tables(report, "ms"), _own_costs(report), _summary(report)]:
-        if not table.rows:
-            continue
-        grid = make_grid()
-        for index, column in enumerate(table.columns):
-            grid.add_column(printable(column), justify="right" if index else "left", overflow="fold")
-        for row in table.rows:
-            grid.add_row(*map(printable, row))
-        console.print(printable(f"\n{table.title}"), style="bold")
-        console.print(grid, soft_wrap=False)
+        if table.rows:
+            table.print(console, justify="right")
     console.print(RATIO_NOTE, style="dim")
     for note in _notes(report, list_cases=False):
-        console.print(printable(note))
+        console.print(note)
 
 
 def render_markdown(report: Report) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import wandb
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 
 from flashgpt.comparison import charts, tables
 from flashgpt.comparison.measure import choose_backends, measure
@@ -21,7 +21,8 @@ from flashgpt.data.corpus import load_corpus
 from flashgpt.errors import UserError
 from flashgpt.hardware import Hardware, deterministic_algorithms
 from flashgpt.outputs import PAGE_FILE, REPORT_FILE, claim_folder, to_json
-from flashgpt.terminal import make_console, printable
+from flashgpt.table import Table
+from flashgpt.terminal import make_console, make_stage_bars
 from flashgpt.tracking import track
 from flashgpt.training.facts import describe_kernel, describe_model
 from flashgpt.training.history import History
@@ -43,11 +44,10 @@ def _compare_backends(config: CompareConfig, console: Console) -> Report:
     hardware = Hardware.select(config.device, config.train.precision)
     described = ", ".join(map(describe_kernel, kernels.values()))
     console.print(f"{hardware.name}, {hardware.precision}, attention kernels {described}", style="bold")
-    console.print(printable(str(corpus.summary)))
+    console.print(str(corpus.summary))
 
     with track(config.wandb, folder, "compare", "compare", asdict(config)) as tracker:
-        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        with make_stage_bars(console) as bars:
             report = measure(config, corpus, kernels, skipped, partial(_announce, bars))
         page = _build_page(report, folder)
         _publish(page, report.as_dict(), folder, console)
@@ -74,7 +74,7 @@ def _announce(bars: Progress, stage: str, parts: int) -> Callable[[], None]:
 
 
 def _build_page(report: Report, folder: Path) -> Page:
-    def section(title: str, draw: Callable[[Report, Path], None], name: str, shown: list[tables.Table]) -> Section:
+    def section(title: str, draw: Callable[[Report, Path], None], name: str, shown: list[Table]) -> Section:
         draw(report, folder / name)
         return Section(title, folder / name, shown)
 
@@ -103,7 +103,7 @@ def _publish(page: Page, measured: dict[str, Any], folder: Path, console: Consol
     (folder / REPORT_FILE).write_text(to_json(measured, indent=1), encoding="utf-8")
     (folder / PAGE_FILE).write_text(render_html(page), encoding="utf-8")
     print_page(page, console)
-    console.print(printable(f"Wrote {folder / PAGE_FILE}"))
+    console.print(f"Wrote {folder / PAGE_FILE}")
 
 
 def _log_curves(report: Report, run: wandb.Run) -> None:

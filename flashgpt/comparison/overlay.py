@@ -9,8 +9,8 @@ from typing import Any
 from flashgpt.comparison.charts import finish_gaps, plot_gaps
 from flashgpt.comparison.curves import gaps
 from flashgpt.comparison.page import Page, Section
-from flashgpt.comparison.tables import Table
 from flashgpt.plotting import PALETTE, picture
+from flashgpt.table import Table
 from flashgpt.training.history import History
 
 LABEL_LENGTH = 30
@@ -36,7 +36,7 @@ def overlay(histories: dict[str, History], folder: Path) -> tuple[Page, dict[str
         finish_gaps(gap_axes, "the first run")
 
     note = "A gap is the distance to the first run's loss, over the steps that both have."
-    table = Table("Runs", note, ["run", "steps", "last loss", "val loss", "mean gap", "largest gap"], rows)
+    table = Table("Runs", ["run", "steps", "last loss", "val loss", "mean gap", "largest gap"], rows, note)
     page = Page(f"{len(histories)} runs, overlaid", None, [], [Section("Loss curves", path, [table])], {})
     return page, {"runs": {name: asdict(history) for name, history in histories.items()}}
 

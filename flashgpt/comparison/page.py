@@ -8,10 +8,9 @@ from pathlib import Path
 import jinja2
 import wandb
 from rich.console import Console
-from rich.text import Text
 
-from flashgpt.comparison.tables import FAIL, PASS, Table
-from flashgpt.terminal import make_grid, printable
+from flashgpt.comparison.tables import FAIL, PASS
+from flashgpt.table import Table
 
 CELL_STYLES = {PASS: "green", FAIL: "bold red"}
 
@@ -39,17 +38,10 @@ class Page:
 
 def print_page(page: Page, console: Console) -> None:
     for table in page.tables:
-        grid = make_grid()
-        for column in table.columns:
-            grid.add_column(column, overflow="fold")
-        for row in table.rows:
-            grid.add_row(*(Text(printable(cell), CELL_STYLES.get(cell, "")) for cell in row))
-        console.print(f"\n{table.title}", style="bold")
-        console.print(table.note, style="dim", soft_wrap=False)
-        console.print(grid, soft_wrap=False)
+        table.print(console, styles=CELL_STYLES)
     console.print()
     for finding in page.findings:
-        console.print(printable(finding))
+        console.print(finding)
     console.print(page.headline, style={True: "bold green", False: "bold red", None: "bold"}[page.passed])
 
 

@@ -1,24 +1,16 @@
 """A report's figures as tables of text, which the terminal, the page and wandb all show."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from flashgpt.comparison.curves import EARLY_STEPS, SEED_FACTOR, Curve
 from flashgpt.comparison.parity import FP32_LIMIT, YARDSTICK_FACTOR
 from flashgpt.comparison.report import Report
 from flashgpt.comparison.scaling import Outcome, ScalingPoint
+from flashgpt.table import Table
 from flashgpt.terminal import format_bytes, format_count
 from flashgpt.training.facts import INTERPRETER
 
 PASS, FAIL = "pass", "FAIL"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    note: str
-    columns: list[str]
-    rows: list[list[str]]
 
 
 def parity_table(report: Report) -> Table:
@@ -38,7 +30,7 @@ def parity_table(report: Report) -> Table:
         ]
         for check in report.parity
     ]
-    return Table("Gradient parity", note, ["kernel", "weights", "worst parameter", "error", "limit", "result"], cells)
+    return Table("Gradient parity", ["kernel", "weights", "worst parameter", "error", "limit", "result"], cells, note)
 
 
 def curves_table(report: Report) -> Table:
@@ -60,12 +52,10 @@ def curves_table(report: Report) -> Table:
         f"A backend passes if its mean gap is at most {SEED_FACTOR} times the farthest seed's."
     )
     columns = ["kernel", "last loss", "val loss", "mean gap", "early gap", "tokens/s", "result"]
-    return Table("Loss curves", note, columns, rows)
+    return Table("Loss curves", columns, rows, note)
 
 
 def scaling_tables(report: Report) -> list[Table]:
-    if not report.scaling:
-        return []
     return [
         _scaling_table(report, "Step time", "Forward, backward and the optimizer.", _step_time),
         _scaling_table(report, "Peak memory", "Tensors, with the weights and the optimizer's state.", _peak_memory),
@@ -78,7 +68,7 @@ def _scaling_table(report: Report, title: str, note: str, figure: Callable[[Scal
     for point in report.scaling:
         cell = figure(point) if point.outcome is Outcome.MEASURED else str(point.outcome)
         rows.setdefault(point.context, [f"{point.batch_size} x {point.context}"]).append(cell)
-    return Table(title, note, ["batch x context", *backends], list(rows.values()))
+    return Table(title, ["batch x context", *backends], list(rows.values()), note)
 
 
 def _step_time(point: ScalingPoint) -> str:

@@ -11,7 +11,7 @@ from flashgpt.huggingface.configs import config_for_transformers
 from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.huggingface.tokenizer import tokenizer_for_transformers
 from flashgpt.huggingface.weights import copy_weights
-from flashgpt.terminal import make_console, printable
+from flashgpt.terminal import make_console
 from flashgpt.trained import Trained, open_trained
 
 
@@ -34,7 +34,7 @@ def export(config: ExportConfig) -> None:
             tokenizer.save_pretrained(partial)
     except SafetensorError as error:
         raise UserError(f"cannot write '{folder}': {error}") from error
-    make_console().print(printable(f"Wrote {folder}, a {type(model).__name__}"))
+    make_console().print(f"Wrote {folder}, a {type(model).__name__}")
 
 
 def _destination(config: ExportConfig, trained: Trained) -> Path:

@@ -4,12 +4,10 @@ from collections.abc import Generator, Iterable
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, TextColumn
 
-from flashgpt.terminal import format_bytes, format_count
+from flashgpt.terminal import PLAIN_LINES, format_bytes, format_count, make_bars
 from flashgpt.training.loop import StepRecord
-
-PLAIN_LINES = 10
 
 
 def show_progress(
@@ -18,7 +16,7 @@ def show_progress(
     """Passes `records` on, showing them as they go by. Steps with a validation loss always get a line of their own."""
     columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
     plain_every = max(1, steps // PLAIN_LINES)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with make_bars(console, *columns) as bar:
         task = bar.add_task("starting the first step", total=steps)
         for record in records:
             status = _status(record, steps, tokens_per_step)

@@ -14,7 +14,7 @@ from flashgpt.config.values import differences, flatten
 from flashgpt.inference.sample import continue_prompt
 from flashgpt.outputs import METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
 from flashgpt.plotting import BLUE, picture
-from flashgpt.terminal import make_console, printable
+from flashgpt.terminal import make_console
 from flashgpt.tracking import Tracker, track
 from flashgpt.trained import open_trained
 from flashgpt.training.facts import RunFacts, describe_kernel, describe_model
@@ -52,7 +52,7 @@ class Reporter:
         step, loss = min(history.val_losses.items(), key=lambda item: item[1])
         unsaved = "" if step in saved_steps(self.folder) else " (not saved: see train.checkpoint_every)"
         self.console.print(f"Best validation loss {loss:.4f}, at step {step}{unsaved}")
-        self.console.print(printable(f"Wrote {self.folder}"))
+        self.console.print(f"Wrote {self.folder}")
 
     def _draw_losses(self, history: History) -> None:
         path, hardware = self.folder / "loss.png", self.trainer.hardware
@@ -70,7 +70,7 @@ class Reporter:
         (self.folder / SAMPLE_FILE).write_text(text, encoding="utf-8")
         self.tracker.send(lambda run: run.summary.update({"sample": text}))
         self.console.print("\nSample:", style="bold")
-        self.console.print(printable(text), end="\n\n")
+        self.console.print(text, end="\n\n")
 
 
 @contextmanager
@@ -79,11 +79,11 @@ def report(trainer: Trainer, folder: Path, resumed: Checkpoint | None, peak_flop
     ranks = f" x {world.size} ({config.train.parallel})" if world.is_distributed else ""
     kernel = describe_kernel(trainer.kernel)
     console.print(f"{facts.device}{ranks}, {facts.precision}, attention kernel {kernel}", style="bold")
-    console.print(printable(f"{describe_model(config, facts.parameters)}\n{facts.corpus}"))
+    console.print(f"{describe_model(config, facts.parameters)}\n{facts.corpus}")
     if resumed:
         changed = differences(flatten(asdict(resumed.config)), flatten(asdict(config.anchored())))
         phrases = [phrase for key, phrase in changed.items() if key not in NOT_INHERITED]
-        console.print(printable("; ".join([f"Resuming after step {resumed.step}", *phrases])))
+        console.print("; ".join([f"Resuming after step {resumed.step}", *phrases]))
 
     recorded = {"kernel": trainer.kernel, "ranks": world.size, "peak_flops": peak_flops, **asdict(facts)}
     run_id = record_launch(folder, recorded)

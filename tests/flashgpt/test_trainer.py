@@ -14,7 +14,8 @@ from flashgpt.data.batches import Batch, MicroBatch
 from flashgpt.data.corpus import load_corpus
 from flashgpt.hardware import Hardware
 from flashgpt.model import NO_TARGET
-from flashgpt.terminal import printable
+from flashgpt.table import Table
+from flashgpt.terminal import make_console, printable
 from flashgpt.training.loop import StepRecord, run_steps
 from flashgpt.training.optimizer import learning_rate
 from flashgpt.training.progress import show_progress
@@ -147,3 +148,10 @@ def test_progress_is_a_bar_only_in_a_terminal(terminal, monkeypatch):
 
 def test_a_sample_cannot_drive_the_terminal():
     assert printable("é\t\x1b[2J\r\x9b\n") == "é\t\\x1b[2J\\x0d\\x9b\n"
+
+
+def test_nor_can_a_name_in_a_line_or_in_a_table(capsys):
+    name, console = "[b]\x1b[2J", make_console()
+    console.print(name)
+    Table(name, [name], [[name]], name).print(console)
+    assert capsys.readouterr().out.count("[b]\\x1b[2J") == 5
