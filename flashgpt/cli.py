@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flashgpt.config.compose import compose, expand_sweep, group_options, groups_of
+from flashgpt.config.compose import compose, group_options, groups_of
+from flashgpt.config.overrides import expand_sweep
 from flashgpt.config.values import to_yaml
 from flashgpt.errors import Interrupted, UserError
 from flashgpt.hardware import is_out_of_memory
@@ -95,16 +96,20 @@ def _run(command: str, argv: Sequence[str]) -> int:
     parser = _options_parser(command)
     options = parser.parse_intermixed_args(argv)
     jobs = expand_sweep(options.overrides) if options.multirun else [options.overrides]
-    configs = [compose(command, overrides) for overrides in jobs]
+    configs = [compose(command, words) for words in jobs]
     if options.help:
-        groups = "".join(f"  {group}={'|'.join(group_options(group))}\n" for group in groups_of(command))
-        presets = f"presets:\n{groups}\n" if groups else ""
-        print(f"{parser.format_help()}\n{presets}keys and their values:\n{to_yaml(configs[0])}", end="")
+        print(parser.format_help(), _describe_keys(command, configs[0]), sep="\n", end="")
     elif options.multirun:
         pkgutil.resolve_name(SWEEP)(configs)
     elif pkgutil.resolve_name(COMMANDS[command].function)(configs[0]) is False:
         return EXIT_CHECK_FAILED
     return 0
+
+
+def _describe_keys(command: str, config: object) -> str:
+    groups = "".join(f"  {group}={'|'.join(group_options(group))}\n" for group in groups_of(command))
+    presets = f"presets:\n{groups}\n" if groups else ""
+    return f"{presets}keys and their values:\n{to_yaml(config)}"
 
 
 def _command_parser() -> argparse.ArgumentParser:

@@ -15,7 +15,7 @@ from flashgpt.comparison.measure import choose_backends, measure
 from flashgpt.comparison.overlay import overlay
 from flashgpt.comparison.page import Page, Section, log_page, print_page, render_html
 from flashgpt.comparison.report import Report
-from flashgpt.config.schema import CompareConfig
+from flashgpt.config.compare import CompareConfig
 from flashgpt.config.values import to_yaml
 from flashgpt.data.corpus import load_corpus
 from flashgpt.errors import UserError

@@ -7,7 +7,7 @@ from flashgpt.comparison.curves import Curve, copy_weights, train_curve
 from flashgpt.comparison.parity import check_parity
 from flashgpt.comparison.report import Report
 from flashgpt.comparison.scaling import measure_scaling
-from flashgpt.config.schema import BACKENDS, CompareConfig
+from flashgpt.config.compare import COMPARABLE, CompareConfig
 from flashgpt.data.corpus import Corpus
 from flashgpt.errors import UserError
 from flashgpt.hardware import is_out_of_memory
@@ -25,7 +25,7 @@ def choose_backends(config: CompareConfig, corpus: Corpus) -> tuple[dict[str, st
     if len(set(wanted)) < 2:
         raise UserError("a comparison needs two backends: name them with compare.backends=[naive,triton]")
     kernels, skipped = {}, {}
-    for backend in sorted(set(wanted), key=BACKENDS.index):
+    for backend in sorted(set(wanted), key=COMPARABLE.index):
         try:
             kernels[backend] = Trainer(config.with_backend(backend), corpus).kernel
         except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashgpt.config.schema import CompareConfig
+from flashgpt.config.compare import CompareConfig
 from flashgpt.data.batches import MicroBatch, Windows
 from flashgpt.data.corpus import Corpus
 from flashgpt.hardware import Hardware

@@ -6,7 +6,7 @@ from typing import Any
 from flashgpt.comparison.curves import SEED_FACTOR, Curve
 from flashgpt.comparison.parity import ParityCheck
 from flashgpt.comparison.scaling import ScalingPoint
-from flashgpt.config.schema import CompareConfig
+from flashgpt.config.compare import CompareConfig
 from flashgpt.training.facts import RunFacts
 
 

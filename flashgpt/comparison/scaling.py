@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import torch
 
-from flashgpt.config.schema import CompareConfig
+from flashgpt.config.compare import CompareConfig
 from flashgpt.data.batches import Batch, MicroBatch
 from flashgpt.data.corpus import Corpus
 from flashgpt.hardware import is_out_of_memory

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from flashgpt.config.schema import _check_choice, _check_positive, _check_range
+from flashgpt.config.checks import check_choice, check_positive, check_range
+from flashgpt.config.schema import DEVICES
 from flashgpt.errors import UserError
 
 
@@ -25,17 +26,17 @@ class CaseOptions:
     backward: bool = True
 
     def __post_init__(self) -> None:
-        _check_choice("options.dtype", self.dtype, ("auto", "fp32", "bf16", "fp16"))
-        _check_range("options.kv_heads", self.kv_heads, 1)
-        _check_range("options.queries", self.queries, 1)
-        _check_positive("options.softcap", self.softcap)
-        _check_range("options.dropout", self.dropout, 0, below=1)
+        check_choice("options.dtype", self.dtype, ("auto", "fp32", "bf16", "fp16"))
+        check_range("options.kv_heads", self.kv_heads, 1)
+        check_range("options.queries", self.queries, 1)
+        check_positive("options.softcap", self.softcap)
+        check_range("options.dropout", self.dropout, 0, below=1)
         if len(self.window) != 2:
             raise UserError(f"options.window must be [back,ahead], as in [128,null], not {self.window}")
         for reach in self.window:
-            _check_range("options.window", reach, 0)
+            check_range("options.window", reach, 0)
         for length in self.documents:
-            _check_range("options.documents", length, 1)
+            check_range("options.documents", length, 1)
 
 
 @dataclass
@@ -54,9 +55,9 @@ class BenchConfig:
     out_dir: str | None = None  # None is a new folder under outputs/
 
     def __post_init__(self) -> None:
-        _check_choice("device", self.device, ("cpu", "cuda"))
-        _check_choice("operator", self.operator, ("attention", "scaled_softmax", "qk_scores"))
-        _check_range("rounds", self.rounds, 1)
-        _check_range("workers", self.workers, 1)
-        _check_positive("turn_ms", self.turn_ms)
-        _check_positive("timeout_seconds", self.timeout_seconds)
+        check_choice("device", self.device, DEVICES)
+        check_choice("operator", self.operator, ("attention", "scaled_softmax", "qk_scores"))
+        check_range("rounds", self.rounds, 1)
+        check_range("workers", self.workers, 1)
+        check_positive("turn_ms", self.turn_ms)
+        check_positive("timeout_seconds", self.timeout_seconds)

@@ -1,41 +1,29 @@
-"""Every key, with its type and range. Values that depend on a preset are in conf/.
+"""The keys of `flashgpt train`, with their types and ranges. Values that depend on a preset are in conf/.
 
 Checkpoints hold these keys by name. A key may be added, with a default that keeps what earlier runs did.
 """
 
-import math
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from flashgpt.config.checks import check_choice, check_positive, check_range
 from flashgpt.errors import UserError
+from flashgpt.kernels.attention import BACKENDS
 from flashgpt.model import AttentionConfig, GPTConfig
 
-BACKENDS = ("naive", "tiled", "triton", "sdpa")
+DEVICES = ("cpu", "cuda")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 
 
-def _check_range(key: str, value: float | None, low: float, below: float = math.inf) -> None:
-    if value is not None and not low <= value < below:
-        upper = "" if below == math.inf else f" and below {below}"
-        raise UserError(f"{key} must be at least {low}{upper}, not {value}")
+def check_attention(config: AttentionConfig) -> None:
+    check_choice("attention.backend", config.backend, BACKENDS)
+    check_range("attention.block_size", config.block_size, 1)
 
 
-def _check_positive(key: str, value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise UserError(f"{key} must be above 0, not {value}")
-
-
-def _check_choice(key: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise UserError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def _check_attention(config: AttentionConfig) -> None:
-    _check_choice("attention.backend", config.backend, ("auto", *BACKENDS))
-    _check_range("attention.block_size", config.block_size, 1)
+def check_seed(seed: int) -> None:
+    check_range("seed", seed, 0, below=2**63)
 
 
 @dataclass
@@ -50,7 +38,7 @@ class SourceConfig:
     cache_dir: str | None = None  # None is the user's cache folder
 
     def __post_init__(self) -> None:
-        _check_choice("data.format", self.format, ("auto", "text", "jsonl", "parquet", "tokens"))
+        check_choice("data.format", self.format, ("auto", "text", "jsonl", "parquet", "tokens"))
 
 
 @dataclass
@@ -64,8 +52,8 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_positive("data.validation_fraction", self.validation_fraction)
-        _check_range("data.validation_fraction", self.validation_fraction, 0, below=1)
+        check_positive("data.validation_fraction", self.validation_fraction)
+        check_range("data.validation_fraction", self.validation_fraction, 0, below=1)
         if self.url and not re.fullmatch("[0-9a-f]{64}", self.sha256 or ""):
             raise UserError("data.url needs data.sha256: the file's hash, as 64 lower-case hexadecimal digits")
 
@@ -83,13 +71,13 @@ class OptimizerConfig:
     muon_momentum: float = 0.95
 
     def __post_init__(self) -> None:
-        _check_positive("optimizer.lr", self.lr)
-        _check_positive("optimizer.clip", self.clip)
-        _check_positive("optimizer.muon_lr", self.muon_lr)
+        check_positive("optimizer.lr", self.lr)
+        check_positive("optimizer.clip", self.clip)
+        check_positive("optimizer.muon_lr", self.muon_lr)
         for name in ("final_lr_ratio", "warmup_steps", "weight_decay"):
-            _check_range(f"optimizer.{name}", getattr(self, name), 0)
+            check_range(f"optimizer.{name}", getattr(self, name), 0)
         for name in ("beta1", "beta2", "muon_momentum"):
-            _check_range(f"optimizer.{name}", getattr(self, name), 0, below=1)
+            check_range(f"optimizer.{name}", getattr(self, name), 0, below=1)
 
 
 @dataclass
@@ -114,10 +102,10 @@ class LoopConfig:
     def __post_init__(self) -> None:
         sizes = ("steps", "batch_size", "micro_batch_size", "context", "eval_windows", "keep_checkpoints", "stop_at")
         for name in (*sizes, "log_every", "eval_every", "checkpoint_every"):
-            _check_range(f"train.{name}", getattr(self, name), 1)
-        _check_choice("train.precision", self.precision, PRECISIONS)
-        _check_choice("train.parallel", self.parallel, ("ddp", "fsdp"))
-        _check_positive("train.peak_tflops", self.peak_tflops)
+            check_range(f"train.{name}", getattr(self, name), 1)
+        check_choice("train.precision", self.precision, PRECISIONS)
+        check_choice("train.parallel", self.parallel, ("ddp", "fsdp"))
+        check_positive("train.peak_tflops", self.peak_tflops)
 
     @property
     def last_step(self) -> int:
@@ -133,9 +121,9 @@ class SamplingConfig:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        _check_range("the sample's tokens", self.tokens, 0)
-        _check_range("temperature", self.temperature, 0)
-        _check_range("top_k", self.top_k, 1)
+        check_range("the sample's tokens", self.tokens, 0)
+        check_range("temperature", self.temperature, 0)
+        check_range("top_k", self.top_k, 1)
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}")
 
@@ -149,13 +137,11 @@ class WandbConfig:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("wandb.mode", self.mode, ("offline", "online", "disabled"))
+        check_choice("wandb.mode", self.mode, ("offline", "online", "disabled"))
 
 
 @dataclass
 class TrainConfig:
-    """The keys of `flashgpt train`."""
-
     attention: AttentionConfig
     model: GPTConfig
     data: DataConfig
@@ -171,8 +157,8 @@ class TrainConfig:
     profile: bool = False  # writes a PyTorch trace of a few steps
 
     def __post_init__(self) -> None:
-        _check_attention(self.attention)
-        _check_range("seed", self.seed, 0, below=2**63)
+        check_attention(self.attention)
+        check_seed(self.seed)
         if self.optimizer.muon_lr and self.train.parallel == "fsdp":
             raise UserError("Muon needs whole matrices, which train.parallel=fsdp divides: use ddp, or optimizer=adamw")
         if self.context > self.model.context:
@@ -193,97 +179,3 @@ class TrainConfig:
 
     def with_backend(self, backend: str) -> Self:
         return replace(self, attention=replace(self.attention, backend=backend))
-
-
-@dataclass
-class ChecksConfig:
-    contexts: list[int]
-    backends: list[str] = field(default_factory=lambda: list(BACKENDS))
-    other_seeds: int = 2
-    parity_gib: float = 4.0  # what the float64 reference may spend on attention matrices
-    slow_step_seconds: float = 1.0  # a backend whose step takes longer is not timed at longer contexts
-
-    def __post_init__(self) -> None:
-        for backend in self.backends:
-            _check_choice("compare.backends", backend, BACKENDS)
-        for context in self.contexts:
-            _check_range("compare.contexts", context, 1)
-        _check_range("compare.other_seeds", self.other_seeds, 1)
-        _check_positive("compare.parity_gib", self.parity_gib)
-        _check_positive("compare.slow_step_seconds", self.slow_step_seconds)
-
-
-@dataclass(kw_only=True)
-class CompareConfig(TrainConfig):
-    """The keys of `flashgpt compare`."""
-
-    compare: ChecksConfig
-    runs: list[str] = field(default_factory=list)  # finished runs to overlay, in place of training
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.resume is not None or self.init_from is not None:
-            raise UserError("compare trains from new weights: it takes neither resume nor init_from")
-
-
-@dataclass(kw_only=True)
-class TrainedModelConfig:
-    """The keys that name a trained model."""
-
-    run: str = ""  # a run, one of its checkpoints, or a Hugging Face model
-    checkpoint: str = "last"
-
-    def __post_init__(self) -> None:
-        _check_choice("checkpoint", self.checkpoint, ("last", "best"))
-
-
-@dataclass(kw_only=True)
-class InferenceConfig(TrainedModelConfig):
-    attention: AttentionConfig
-    device: str = "cpu"  # the command line picks cuda where there is a GPU
-    precision: str = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_attention(self.attention)
-        _check_choice("device", self.device, ("cpu", "cuda"))
-        _check_choice("precision", self.precision, PRECISIONS)
-
-
-@dataclass(kw_only=True)
-class SampleConfig(SamplingConfig, InferenceConfig):
-    """The keys of `flashgpt sample`."""
-
-    precision: str = "fp32"  # in 16 bits, rounding alone can change which token is likeliest
-    prompt_file: str | None = None
-    seed: int = 0
-    cache: bool = True
-
-    def __post_init__(self) -> None:
-        InferenceConfig.__post_init__(self)
-        SamplingConfig.__post_init__(self)
-        _check_range("seed", self.seed, 0, below=2**63)
-        if self.prompt and self.prompt_file:
-            raise UserError("give either prompt or prompt_file, not both")
-
-
-@dataclass(kw_only=True)
-class EvalConfig(InferenceConfig):
-    """The keys of `flashgpt eval`."""
-
-    data: SourceConfig = field(default_factory=SourceConfig)
-    context: int | None = None  # None is the length that the model was trained at
-    batch_size: int | None = None
-    json: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_range("context", self.context, 1)
-        _check_range("batch_size", self.batch_size, 1)
-
-
-@dataclass(kw_only=True)
-class ExportConfig(TrainedModelConfig):
-    """The keys of `flashgpt export`."""
-
-    out_dir: str | None = None  # None is huggingface/ in the run's folder

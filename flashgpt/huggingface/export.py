@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from flashgpt.atomic import atomic_folder
-from flashgpt.config.schema import ExportConfig
+from flashgpt.config.inference import ExportConfig
 from flashgpt.errors import UserError
 from flashgpt.huggingface.configs import config_for_transformers
 from flashgpt.huggingface.library import quiet_transformers

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from flashgpt.config.schema import EvalConfig
+from flashgpt.config.inference import EvalConfig
 from flashgpt.data.batches import Windows
 from flashgpt.data.corpus import load_for_scoring
 from flashgpt.errors import UserError

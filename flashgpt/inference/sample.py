@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from flashgpt.config.schema import SampleConfig, SamplingConfig
+from flashgpt.config.inference import SampleConfig
+from flashgpt.config.schema import SamplingConfig
 from flashgpt.data.documents import NOT_TEXT, read_text
 from flashgpt.data.tokenizers import CharacterTokenizer
 from flashgpt.errors import UserError

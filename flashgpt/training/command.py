@@ -33,8 +33,6 @@ def train(config: TrainConfig) -> None:
 
 def sweep(configs: Sequence[TrainConfig]) -> None:
     """Trains each job under `out_dir/<job>`, in one wandb group. All jobs are checked before the first one trains."""
-    if not configs:
-        raise UserError("the sweep has no jobs")
     if len({config.out_dir for config in configs}) > 1:
         raise UserError("a sweep has one out_dir: put a name with a comma in inner quotes")
 

@@ -8,7 +8,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flashgpt.config.compose import GROUPS, QUOTED, compose, expand_sweep, group_options
+from flashgpt.config.compose import GROUPS, compose, group_options
+from flashgpt.config.overrides import QUOTED, expand_sweep
 from flashgpt.config.values import to_yaml
 from flashgpt.model import GPT
 
@@ -37,13 +38,28 @@ def test_the_switch_changes_nothing_else(backend):
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.text(" ,é日'\"\\${}[]=?!#:a\n", max_size=12).filter(lambda text: not QUOTED.fullmatch(text)))
 def test_text_is_taken_as_typed(text):
-    config = compose("train", [f"sample.prompt={text}", f"data.path={text}"])
-    assert config.sample.prompt == config.data.path == text
+    config = compose("train", [f"{key}={text}" for key in ("sample.prompt", "data.path", "wandb.project")])
+    assert config.sample.prompt == config.data.path == config.wandb.project == text
     assert yaml.safe_load(to_yaml(config)) == asdict(config)
 
 
 def test_hydras_inner_quotes_still_work():
     assert compose("train", ["data.path='été, 1.txt'"]).data.path == "été, 1.txt"
+
+
+def test_hydras_plus_changes_nothing():
+    assert compose("train", ["+experiment=finetune", "++seed=1"]) == compose("train", ["experiment=finetune", "seed=1"])
+
+
+def test_the_last_value_of_a_key_wins():
+    config = compose("train", ["data.path=a.txt", "seed=1", "data.path=null", "seed=2"])
+    assert (config.data.path, config.seed) == (None, 2)
+
+
+@pytest.mark.parametrize("command", ["bench", "sample", "eval"])
+def test_a_gpu_is_the_default_device_of_every_command(monkeypatch, command):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert (compose(command).device, compose(command, ["device=cpu"]).device) == ("cuda", "cpu")
 
 
 @pytest.mark.parametrize(("preset", "parameters"), [("gpt2", 124_439_808), ("gpt2_medium", 354_823_168)])

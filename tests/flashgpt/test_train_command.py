@@ -90,6 +90,11 @@ def test_paths_and_prompts_stay_text(quick):
     [
         ("train.step=5", "did you mean train.steps?"),
         ("lr=0.1", "did you mean optimizer.lr?"),
+        ("train.lr=0.1", "did you mean optimizer.lr?"),
+        ("context=64", "did you mean model.context or train.context?"),
+        ("sample.prompt=Once upon a time", "a value with spaces needs quotes"),
+        ("data=long.txt", "use data.path"),
+        ("-m --help seed=range(0)", "the sweep has no jobs"),
         ("+typo=1", "unknown key 'typo'"),
         ("++model.depth=1", "unknown key 'model.depth'"),
         ("hydra.run.dir=x", "unknown key"),
