@@ -18,7 +18,8 @@ from flashgpt.config.values import build, flatten, keys_of
 from flashgpt.data.corpus import CorpusSummary
 from flashgpt.data.tokenizers import Tokenizer
 from flashgpt.errors import UserError
-from flashgpt.outputs import CHECKPOINTS_FOLDER, METRICS_FILE, to_json, validation_losses
+from flashgpt.metrics import best_step, validation_losses
+from flashgpt.outputs import CHECKPOINTS_FOLDER, METRICS_FILE, to_json
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
@@ -50,22 +51,20 @@ class Checkpoint:
             raise UserError(f"'{name}' holds no checkpoint: name a run that has saved one")
         if which == "last":
             return cls.read(saved[max(saved)])
-        losses = validation_losses(folder)
-        if not (validated := saved.keys() & losses.keys()):
+        if (best := best_step(saved, validation_losses(folder))) is None:
             raise UserError(f"no checkpoint of '{name}' is the best: {METRICS_FILE} has no val_loss for any")
-        return cls.read(saved[min(validated, key=losses.__getitem__)])
+        return cls.read(saved[best])
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         with _reading(folder):
             manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
-            values = flatten(manifest["config"]) if manifest["format_version"] <= FORMAT_VERSION else None
-            if values is None or values.keys() - set(keys_of(TrainConfig)):
+            if _is_newer(manifest):
                 raise UserError(f"'{folder}' was written by a newer flashgpt: upgrade to read it")
             return cls(
                 folder,
                 manifest["step"],
-                build(TrainConfig, values),
+                build(TrainConfig, flatten(manifest["config"])),
                 CorpusSummary(**manifest["corpus"]),
                 Tokenizer.from_dict(json.loads((folder / TOKENIZER_FILE).read_bytes())),
                 manifest["metrics"],
@@ -93,8 +92,10 @@ class Checkpoint:
     @property
     def run_folder(self) -> Path | None:
         """None for a checkpoint that has been taken out of its run."""
-        parent = self.folder.parent if self.folder.parent.name == CHECKPOINTS_FOLDER else self.folder.resolve().parent
-        return parent.parent if parent.name == CHECKPOINTS_FOLDER else None
+        for folder in (self.folder, self.folder.resolve()):  # it may be named as ".", or through a link
+            if folder.parent.name == CHECKPOINTS_FOLDER:
+                return folder.parent.parent
+        return None
 
     def weights(self) -> dict[str, Tensor]:
         with _reading(self.folder):
@@ -104,8 +105,10 @@ class Checkpoint:
         """Raises unless the file is whole, and has the names and shapes of `expected`."""
         with _reading(self.folder), safe_open(self.folder / file_name, "pt") as file:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118 - no dict
-            if unlike := shapes.items() ^ {name: tuple(tensor.shape) for name, tensor in expected.items()}.items():
-                raise ValueError(f"{min(unlike)[0]} in {file_name} does not fit the config")
+            expected_shapes = {name: tuple(tensor.shape) for name, tensor in expected.items()}
+            if unlike := shapes.items() ^ expected_shapes.items():
+                name, _ = min(unlike)
+                raise ValueError(f"{name} in {file_name} does not fit the config")
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -115,6 +118,12 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 def saved_steps(run: Path) -> dict[int, Path]:
     folders = (run / CHECKPOINTS_FOLDER).glob("step-*")
     return {int(match[1]): folder for folder in folders if (match := FOLDER_NAME.fullmatch(folder.name))}
+
+
+def _is_newer(manifest: dict[str, Any]) -> bool:
+    """Config keys are added without a new format version."""
+    known = set(keys_of(TrainConfig))
+    return manifest["format_version"] > FORMAT_VERSION or not known.issuperset(flatten(manifest["config"]))
 
 
 @contextmanager

@@ -11,3 +11,8 @@ class Interrupted(UserError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, whose other lines are for those who debug it."""
+    return str(error).strip().partition("\n")[0]

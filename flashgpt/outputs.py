@@ -1,4 +1,4 @@
-"""The folder that a command writes to."""
+"""The folder that a command writes to, and the files in it."""
 
 import itertools
 import json
@@ -22,7 +22,10 @@ TRACE_FILE = "trace.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
-PICTURE_FILES = ("comparison.png", "loss.png", "parity.png", "scaling.png")
+LOSS_PICTURE = "loss.png"
+OVERVIEW_PICTURE = "comparison.png"
+PARITY_PICTURE = "parity.png"
+SCALING_PICTURE = "scaling.png"
 ALL_FILES = (
     CONFIG_FILE,
     RUN_FILE,
@@ -32,7 +35,10 @@ ALL_FILES = (
     CHECKPOINTS_FOLDER,
     REPORT_FILE,
     PAGE_FILE,
-    *PICTURE_FILES,
+    LOSS_PICTURE,
+    OVERVIEW_PICTURE,
+    PARITY_PICTURE,
+    SCALING_PICTURE,
 )
 
 
@@ -40,15 +46,20 @@ def choose_folder(out_dir: str | None, label: str, other_files: Sequence[str] = 
     """`out_dir` if nothing in it would be overwritten or, with none given, a new folder under outputs/."""
     if out_dir is None:
         return _new_folder(f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}")
-    if not out_dir:
-        raise UserError("out_dir is empty: name a folder, or leave the key out")
-    folder = Path(out_dir).expanduser()
-    if folder.is_file():
-        raise UserError(f"out_dir '{folder}' is a file, not a folder")
+    folder = named_folder(out_dir)
     for name in (*ALL_FILES, *other_files):
         if (folder / name).exists():
             advice = "choose another, or resume it" if (folder / CHECKPOINTS_FOLDER).exists() else "choose another"
             raise UserError(f"out_dir '{folder}' already holds {name}, and a run never overwrites: {advice}")
+    return folder
+
+
+def named_folder(out_dir: str) -> Path:
+    if not out_dir:  # as an unset shell variable gives
+        raise UserError("out_dir is empty: name a folder, or leave the key out")
+    folder = Path(out_dir).expanduser()
+    if folder.is_file():
+        raise UserError(f"out_dir '{folder}' is a file, not a folder")
     return folder
 
 
@@ -59,27 +70,6 @@ def claim_folder(config: TrainConfig | BenchConfig, label: str, other_files: Seq
     with (folder / CONFIG_FILE).open("x", encoding="utf-8") as file:
         file.write(to_yaml(config))
     return folder
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The lines of a run's metrics.jsonl, less a last one that a kill or a full disk has cut short."""
-    path = folder / METRICS_FILE
-    if not path.is_file():
-        raise UserError(f"'{folder}' is not a run: it has no {METRICS_FILE}")
-    try:
-        *lines, last = path.read_text(encoding="utf-8-sig").split("\n")
-        records = [json.loads(line) for line in [*lines, last if last.endswith("}") else ""] if line.strip()]
-        if not all(
-            isinstance(record["step"], int) and isinstance(record["loss"], int | float | None) for record in records
-        ):
-            raise TypeError
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"'{path}' is damaged: every line must be JSON with a step and a loss") from error
-    return records
-
-
-def validation_losses(folder: Path) -> dict[int, float]:
-    return {line["step"]: line["val_loss"] for line in read_metrics(folder) if line.get("val_loss") is not None}
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

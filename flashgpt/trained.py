@@ -44,11 +44,11 @@ def open_trained(name: str, which: str = "last") -> Trained:
     """`name` is a run, a checkpoint, a Hugging Face model's folder, or such a model's name on the hub."""
     if not name:
         raise UserError("name the model: a run's folder, as in run=outputs/NAME, or a Hugging Face model")
-    if is_hub_name(name) or (Path(name).expanduser() / "config.json").is_file():
+    path = Path(name).expanduser()
+    if is_hub_name(name) or (path / "config.json").is_file():
         config = config_from_transformers(load("AutoConfig", name))
         return Trained(config, load_tokenizer(name), lambda: load_weights(name, config))
-    return from_checkpoint(Checkpoint.find(name, which))
-
-
-def from_checkpoint(checkpoint: Checkpoint) -> Trained:
+    if not path.is_dir():
+        raise UserError(f"'{name}' is not a folder, nor a name on the hub such as openai-community/gpt2")
+    checkpoint = Checkpoint.find(name, which)
     return Trained(checkpoint.config.model, checkpoint.tokenizer, checkpoint.weights, checkpoint)

@@ -23,7 +23,7 @@ from flashgpt.config.inherit import from_checkpoint, from_weights
 from flashgpt.config.overrides import as_text, is_sweep, split_override
 from flashgpt.config.schema import TrainConfig
 from flashgpt.config.values import Values, build, flatten, keys_of
-from flashgpt.errors import UserError
+from flashgpt.errors import UserError, first_line
 
 CONF_PACKAGE = "flashgpt.conf"
 GROUPS = ("attention", "model", "data", "optimizer", "device", "experiment")
@@ -114,4 +114,4 @@ def _suggest(key: str, known: list[str]) -> str:
 def _explain(error: BaseException) -> str:
     """The first lines of Hydra's message, which names the override, and of its cause, which names the fault."""
     causes = [error, error.__cause__] if isinstance(error, HydraException) else [error]
-    return ": ".join(str(cause).splitlines()[0] for cause in causes if cause)
+    return ": ".join(first_line(cause) for cause in causes if cause)

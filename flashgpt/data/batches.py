@@ -60,16 +60,19 @@ class Windows:
 
     def batch(self, starts: np.ndarray, most_rows: int | None = None) -> Batch:
         """For a GPU, empty documents round the count up, so that a few recorded steps fit every batch."""
-        on_gpu = self.is_packed and self.device.type == "cuda"
-        separators = self._room_for_separators(starts, most_rows) if on_gpu else 0
-        parts = [self._micro_batch(*part, separators) for part in self._parts(starts, most_rows)]
+        is_rounded = self.is_packed and self.device.type == "cuda"
+        separators = self._room_for_separators(starts, most_rows) if is_rounded else 0
+        parts = [self._micro_batch(part, rows, separators) for part, rows in self._parts(starts, most_rows)]
         return Batch(parts, self.count_targets(starts))
 
     def micro_batches(self, starts: np.ndarray, most_rows: int | None = None) -> Iterator[MicroBatch]:
-        return (self._micro_batch(*part) for part in self._parts(starts, most_rows))
+        return (self._micro_batch(part, rows) for part, rows in self._parts(starts, most_rows))
 
     def _parts(self, starts: np.ndarray, most_rows: int | None) -> Iterator[tuple[np.ndarray, int]]:
-        """This rank's share. Ranks must stay in step, so all get as many of one shape, with padding to fill them."""
+        """This rank's starts, in parts, each with its number of rows.
+
+        Ranks must stay in step, so all get as many parts of one shape, with padding to fill them.
+        """
         share = math.ceil(len(starts) / self.ranks)
         count = math.ceil(share / (most_rows or share))
         for part in np.array_split(starts[self.rank :: self.ranks], count):
@@ -90,7 +93,8 @@ class Windows:
         targets = np.full_like(tokens, NO_TARGET)
         for row, start in enumerate(starts):
             window = self.stream.tokens[start : start + self.context + 1]
-            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
+            length = len(window) - 1  # less than the context at the end of the stream
+            tokens[row, :length], targets[row, :length] = window[:-1], window[1:]
         documents = self._documents(starts, rows, least_separators) if self.is_packed else None
         return MicroBatch(self._to_device(tokens), self._to_device(targets), documents)
 

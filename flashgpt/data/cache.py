@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,6 @@ from platformdirs import user_cache_path
 
 from flashgpt.atomic import atomic_folder
 from flashgpt.errors import UserError
-from flashgpt.terminal import progress_bar
 
 LAYOUT = 1  # raise it whenever the same input would be cached differently
 SUMMARY_FILE = "summary.json"
@@ -42,14 +41,3 @@ class Cache:
             except OSError as error:
                 raise UserError(f"cannot fill the cache '{self.root}' (data.cache_dir moves it): {error}") from error
         return folder, json.loads((folder / SUMMARY_FILE).read_text(encoding="utf-8"))
-
-
-def hash_files(paths: Iterable[Path]) -> list[str]:
-    sizes = {path: path.stat().st_size for path in paths}
-    digests = []
-    with progress_bar("checking files", sum(sizes.values())) as advance:
-        for path, size in sizes.items():
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-            advance(size)
-    return digests

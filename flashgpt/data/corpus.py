@@ -6,7 +6,8 @@ from pathlib import Path
 
 from flashgpt.config.schema import DataConfig, SourceConfig
 from flashgpt.data.cache import Cache
-from flashgpt.data.files import download, find_files, format_of, standard_library
+from flashgpt.data.download import download
+from flashgpt.data.files import find_files, format_of, standard_library
 from flashgpt.data.text import Text
 from flashgpt.data.token_files import ALPHABET_FILE, TRAIN_FILE, VALIDATION_FILE, TokenFiles, tokenizer_beside
 from flashgpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, Tokenizer
@@ -50,11 +51,14 @@ def load_corpus(config: DataConfig, context: int, tokenizer: Tokenizer | None = 
     corpus = load(source, files, held_out, config, tokenizer, cache)
     if not corpus.summary.documents:
         raise UserError(f"'{source}' is empty: there is no text to train on")
-    if min(len(corpus.train), len(corpus.validation)) <= context:
-        raise UserError(
-            f"'{source}' is too short: a context of {context} needs {context + 1} tokens both to train on and to hold "
-            f"out, so add text, or change model.context or data.validation_fraction ({corpus.summary})"
-        )
+    keys = "model.context" if held_out else "model.context or data.validation_fraction"
+    parts = (source, "to train on", corpus.train), (config.validation_path or source, "to hold out", corpus.validation)
+    for name, purpose, stream in parts:
+        if len(stream) <= context:
+            raise UserError(
+                f"'{name}' is too short: it leaves {len(stream)} tokens {purpose}, and a context of {context} needs "
+                f"{context + 1}, so add text, or change {keys}"
+            )
     return corpus
 
 

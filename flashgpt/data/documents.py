@@ -18,8 +18,11 @@ Advance = Callable[[int], None]  # told how many more bytes of the file have bee
 
 def read_documents(path: Path, file_format: str, column: str, advance: Advance) -> Iterator[Document]:
     if file_format == "text":
-        return iter([(chunk.encode() for chunk in read_text(path, advance))])
-    return (_read_parquet if file_format == "parquet" else _read_json_lines)(path, column, advance)
+        yield (chunk.encode() for chunk in read_text(path, advance))
+    elif file_format == "parquet":
+        yield from _read_parquet(path, column, advance)
+    else:
+        yield from _read_json_lines(path, column, advance)
 
 
 def read_text(path: Path, advance: Advance = lambda _: None, by_line: bool = False) -> Iterator[str]:
@@ -30,7 +33,7 @@ def read_text(path: Path, advance: Advance = lambda _: None, by_line: bool = Fal
         while chunk := file.readline() if by_line else file.read(CHUNK_CHARACTERS):
             if bad := NOT_TEXT.search(chunk):
                 line += chunk.count("\n", 0, bad.start())
-                advice = "save it as UTF-8, or leave it out of a folder with data.pattern"
+                advice = "save it as uncompressed UTF-8, or leave it out of a folder with data.pattern"
                 cause = " (it holds a NUL byte)" if bad[0] == "\0" else ""
                 raise UserError(f"'{path}', line {line}, is not UTF-8 text{cause}: {advice}")
             line += chunk.count("\n")
@@ -55,7 +58,7 @@ def _read_json_lines(path: Path, column: str, advance: Advance) -> Iterator[Docu
 
 
 def _read_parquet(path: Path, column: str, advance: Advance) -> Iterator[Document]:
-    import pyarrow
+    import pyarrow  # here, so that other formats pay neither its time nor its memory
     import pyarrow.parquet
 
     with path.open("rb") as file:
@@ -65,7 +68,8 @@ def _read_parquet(path: Path, column: str, advance: Advance) -> Iterator[Documen
             table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK_CHARACTERS, pre_buffer=False)
             _check_column(f"'{path}'", column, table.schema_arrow.names)
             batches = table.iter_batches(PARQUET_ROWS, columns=[column], use_threads=False)
-            for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
+            values = (value for batch in batches for value in batch[0].to_pylist())
+            for number, value in enumerate(values, 1):
                 report()
                 yield _as_document(f"'{path}', row {number},", column, value)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:

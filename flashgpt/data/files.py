@@ -1,17 +1,14 @@
-"""Finding the files that a path names, and downloading those that a URL does."""
+"""Finding the files that a path names, and telling them apart by their content."""
 
-import shutil
+import hashlib
 import sysconfig
-from http.client import HTTPException
-from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
-from urllib.request import urlopen
+from collections.abc import Iterable
+from pathlib import Path
 
-from flashgpt.data.cache import Cache, hash_files
 from flashgpt.errors import UserError
+from flashgpt.terminal import progress_bar
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".bin": "tokens"}
-DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
 def format_of(path: Path, named: str) -> str:
@@ -49,20 +46,15 @@ def find_files(key: str, text: str, pattern: str) -> list[Path]:
     return files
 
 
-def download(url: str, sha256: str, cache: Cache) -> Path:
-    name = "file" + PurePosixPath(urlsplit(url).path).suffix
-
-    def fetch(folder: Path) -> dict[str, str]:
-        try:
-            with urlopen(url, timeout=DOWNLOAD_TIMEOUT_SECONDS) as response, (folder / name).open("wb") as file:
-                shutil.copyfileobj(response, file)
-        except (OSError, HTTPException, ValueError) as error:
-            raise UserError(f"cannot download {url} ({error}): with a copy of the file, pass data.path=FILE") from error
-        if (found := hash_files([folder / name])[0]) != sha256:
-            raise UserError(f"{url} is not the expected file: its SHA-256 is {found}, and data.sha256 is {sha256}")
-        return {}
-
-    return cache.entry("download", [sha256, name], fetch)[0] / name
+def hash_files(paths: Iterable[Path]) -> list[str]:
+    sizes = {path: path.stat().st_size for path in paths}
+    digests = []
+    with progress_bar("checking files", sum(sizes.values())) as advance:
+        for path, size in sizes.items():
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            advance(size)
+    return digests
 
 
 def _is_hidden(path: Path, root: Path) -> bool:

@@ -15,14 +15,15 @@ from typing import IO, Any, Self
 import numpy as np
 
 from flashgpt.config.schema import SourceConfig
-from flashgpt.data.cache import Cache, hash_files
+from flashgpt.data.cache import Cache
 from flashgpt.data.documents import Document, read_documents
-from flashgpt.data.files import format_of
-from flashgpt.data.tokenizers import code_points
+from flashgpt.data.files import format_of, hash_files
+from flashgpt.data.tokenizers import CODE_POINTS, code_points
 from flashgpt.terminal import progress_bar
 
 TEXT_FILE = "text"
 SEPARATOR = b"\xff"  # a byte that UTF-8 never uses
+CONTINUATION_BYTES = {bytes([byte]) for byte in range(0x80, 0xC0)}
 BLOCK_BYTES = 2**16
 # Where a block may end, best first: with a document, with a word, before a space, with a character.
 BLOCK = re.compile(rb".+(?=\xff)|.*\w(?=\s)|.*\S(?=\s)|.+(?=[^\x80-\xbf])", re.DOTALL)
@@ -51,8 +52,10 @@ class Text:
             ):
                 held_out_end = 0
                 for index, (path, file_format) in enumerate(zip(paths, formats, strict=True)):
-                    writer.add(read_documents(path, file_format, config.column, advance), index < len(held_out))
-                    held_out_end = file.tell() if index < len(held_out) else held_out_end
+                    is_held_out = index < len(held_out)
+                    writer.add(read_documents(path, file_format, config.column, advance), is_held_out)
+                    if is_held_out:
+                        held_out_end = file.tell()
             (sha256,) = hash_files([folder / TEXT_FILE])
             return {
                 "documents": writer.documents,
@@ -80,7 +83,8 @@ class Text:
         cut = self.size - round(self.size * fraction)
         with self.path.open("rb") as file:
             file.seek(cut)
-            cut += re.match(rb"[\x80-\xbf]*", file.read(3)).end()  # type: ignore[union-attr]
+            while file.read(1) in CONTINUATION_BYTES:  # never within a character
+                cut += 1
         return range(cut), range(cut, self.size)
 
     def blocks(self, span: range) -> Iterator[bytes]:
@@ -99,7 +103,7 @@ class Text:
         """Every character that occurs, in order."""
 
         def build(_: Path) -> dict[str, str]:
-            occurs = np.zeros(0x110000, dtype=bool)
+            occurs = np.zeros(CODE_POINTS, dtype=bool)
             with progress_bar("finding characters", self.size) as advance:
                 for block in self.blocks(range(self.size)):
                     occurs[code_points(block.replace(SEPARATOR, b"").decode())] = True
@@ -139,10 +143,10 @@ class _Writer:
         """A copy of a validation file's document is never trained on, even where other copies are."""
         if self.seen.execute("insert or ignore into seen values (?, ?)", (digest, held_out)).rowcount:
             return False
-        return (
-            self.deduplicate
-            or self.seen.execute("select held_out from seen where digest = ?", (digest,)).fetchone()[0] > held_out
-        )
+        if self.deduplicate:
+            return True
+        (first_is_held_out,) = self.seen.execute("select held_out from seen where digest = ?", (digest,)).fetchone()
+        return bool(first_is_held_out) and not held_out
 
     def close(self) -> None:
         self.seen.close()

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from flashgpt.data.cache import Cache, hash_files
+from flashgpt.data.cache import Cache
+from flashgpt.data.files import hash_files
 from flashgpt.data.tokenizers import CharacterTokenizer, Tokenizer
 from flashgpt.data.tokens import Chunk, TokenStream
 from flashgpt.errors import UserError
@@ -62,7 +63,8 @@ def tokenizer_beside(path: Path) -> CharacterTokenizer | None:
     try:
         with meta.open("rb") as file:
             characters = _PlainUnpickler(file).load()["itos"]
-        return CharacterTokenizer("".join(chr(ord(characters[token])) for token in range(len(characters))))
+        codes = [ord(characters[token]) for token in range(len(characters))]  # raises unless each is one character
+        return CharacterTokenizer("".join(map(chr, codes)))
     except (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"'{meta}' is not nanoGPT's table of characters: {error}") from error
 

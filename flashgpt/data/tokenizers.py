@@ -1,6 +1,7 @@
 """Text to tokens and back. A tokenizer is a dataclass of plain values, so that a checkpoint can hold it as JSON."""
 
 import codecs
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,6 +13,9 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from flashgpt.errors import UserError
+
+CODE_POINTS = sys.maxunicode + 1
+ANCHOR = "a"  # a word that every tokenizer can spell
 
 
 class Piece(NamedTuple):
@@ -83,7 +87,7 @@ class CharacterTokenizer(Tokenizer):
 
     @cached_property
     def _token_of_code(self) -> np.ndarray:
-        table = np.full(0x110000, -1, dtype=np.int32)
+        table = np.full(CODE_POINTS, -1, dtype=np.int32)
         table[code_points(self.alphabet)] = np.arange(len(self.alphabet))
         return table
 
@@ -122,12 +126,13 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def _opening(self) -> list[int]:
         """What the tokenizer puts before every text, such as Llama's `<s>`."""
-        encoding = self.backend.encode("a")
-        return encoding.ids[: next((i for i, word in enumerate(encoding.sequence_ids) if word is not None), 0)]
+        encoding = self.backend.encode(ANCHOR)
+        of_the_text = (index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None)
+        return encoding.ids[: next(of_the_text, 0)]
 
     @cached_property
     def _anchor_length(self) -> int:
-        return len(self.backend.encode("a", add_special_tokens=False))
+        return len(self.backend.encode(ANCHOR, add_special_tokens=False))
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_pieces([Piece(text)])[0]
@@ -135,14 +140,13 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         # Many tokenizers treat the start of a text specially. A word in front, dropped afterwards, hides the cut.
         anchored = [piece.continues and piece.text[:1].isspace() for piece in pieces]
-        texts = ["a" * anchor + piece.text for piece, anchor in zip(pieces, anchored, strict=True)]
+        texts = [ANCHOR + piece.text if anchor else piece.text for piece, anchor in zip(pieces, anchored, strict=True)]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [
-            np.array(
-                ([] if piece.continues else self._opening) + encoding.ids[anchor * self._anchor_length :], np.int32
-            )
-            for piece, anchor, encoding in zip(pieces, anchored, encodings, strict=True)
-        ]
+        arrays = []
+        for piece, anchor, encoding in zip(pieces, anchored, encodings, strict=True):
+            tokens = encoding.ids[self._anchor_length :] if anchor else encoding.ids
+            arrays.append(np.array(tokens if piece.continues else self._opening + tokens, np.int32))
+        return arrays
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         stream = DecodeStream(skip_special_tokens=False)

@@ -11,6 +11,7 @@ from flashgpt.huggingface.configs import config_for_transformers
 from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.huggingface.tokenizer import tokenizer_for_transformers
 from flashgpt.huggingface.weights import copy_weights
+from flashgpt.outputs import named_folder
 from flashgpt.terminal import make_console
 from flashgpt.trained import Trained, open_trained
 
@@ -38,8 +39,8 @@ def export(config: ExportConfig) -> None:
 
 
 def _destination(config: ExportConfig, trained: Trained) -> Path:
-    if config.out_dir:
-        folder = Path(config.out_dir).expanduser()
+    if config.out_dir is not None:
+        folder = named_folder(config.out_dir)
     elif trained.checkpoint and trained.checkpoint.run_folder:
         folder = trained.checkpoint.run_folder / "huggingface"
     else:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from flashgpt.errors import UserError
+from flashgpt.errors import UserError, first_line
 from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.outputs import DEFAULT_ROOT
 
@@ -24,4 +24,4 @@ def load(auto_class: str, name: str, **options: Any) -> Any:
     try:
         return getattr(transformers, auto_class).from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub, its HTTP client and every file's parser have classes of their own
-        raise UserError(f"cannot load '{name}': {str(error).strip().partition(chr(10))[0]}") from error
+        raise UserError(f"cannot load '{name}': {first_line(error)}") from error

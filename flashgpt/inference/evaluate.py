@@ -41,9 +41,12 @@ def evaluate(config: EvalConfig) -> None:
     if config.json:
         print(to_json(scores | sizes))
         return
-    for name, value in (scores | sizes).items():
-        if value is not None:
-            print(f"{name.replace('_', ' '):<15}{value:{'.4f' if name in scores else ','}}")
+    for name, score in scores.items():
+        if score is not None:
+            print(f"{name.replace('_', ' '):<15}{score:.4f}")
+    for name, size in sizes.items():
+        if size is not None:
+            print(f"{name:<15}{size:,}")
 
 
 def _context(config: EvalConfig, trained: Trained) -> int:

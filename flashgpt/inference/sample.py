@@ -8,7 +8,7 @@ from pathlib import Path
 from flashgpt.config.inference import SampleConfig
 from flashgpt.config.schema import SamplingConfig
 from flashgpt.data.documents import NOT_TEXT, read_text
-from flashgpt.data.tokenizers import CharacterTokenizer
+from flashgpt.data.tokenizers import CharacterTokenizer, Tokenizer
 from flashgpt.errors import UserError
 from flashgpt.hardware import Hardware
 from flashgpt.model import AttentionConfig, Sampler, generate
@@ -36,16 +36,19 @@ def continue_prompt(
 ) -> Iterator[str]:
     """The prompt, and then what the model adds, up to the end of the document."""
     tokenizer = trained.tokenizer
-    if NOT_TEXT.search(options.prompt):
-        raise UserError("the prompt is not UTF-8 text")
-    prompt = tokenizer.encode(options.prompt).tolist() if options.prompt else []
-    prompt = prompt or _opening(trained)
+    prompt = encode_prompt(options.prompt, tokenizer) or _opening(trained)
     model = trained.build(attention, hardware.device)
     sampler = Sampler(options.temperature, options.top_k, options.top_p, tokenizer.vocab_size)
     tokens = generate(model, prompt, options.tokens, sampler, seed=seed, use_cache=use_cache)
     yield options.prompt
     with hardware.autocast():
         yield from tokenizer.decode(takewhile(lambda token: token != tokenizer.separator, tokens), after=prompt)
+
+
+def encode_prompt(prompt: str, tokenizer: Tokenizer) -> list[int]:
+    if NOT_TEXT.search(prompt):
+        raise UserError("the prompt is not UTF-8 text")
+    return tokenizer.encode(prompt).tolist() if prompt else []
 
 
 def _opening(trained: Trained) -> list[int]:

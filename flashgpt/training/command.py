@@ -80,11 +80,14 @@ def _run_and_save(trainer: Trainer, folder: Path, reporter: Reporter | None, pea
 
     with catch_signals(trainer.world) as stop, ExitStack() as stack:
         records = run_steps(trainer, peak_flops, save, stop.poll)
-        for record in stack.enter_context(closing(reporter.follow(records))) if reporter else records:
+        if reporter:
+            records = stack.enter_context(closing(reporter.follow(records)))
+        for record in records:
             if retention:
                 retention.review(record)
             if not (math.isfinite(record.loss) and math.isfinite(record.val_loss or 0)):
-                kept = f"; step {max(saved)} is saved" if retention and (saved := saved_steps(folder)) else ""
+                saved = saved_steps(folder) if retention else {}
+                kept = f"; step {max(saved)} is saved" if saved else ""
                 raise UserError(f"the loss is not finite at step {record.step}{kept}: try a lower optimizer.lr")
     if stop.poll():  # again, for a signal that came during the last save
         again = shlex.quote(f"resume={folder}")

@@ -7,7 +7,7 @@ from typing import Self
 from matplotlib.axes import Axes
 
 from flashgpt.errors import UserError
-from flashgpt.outputs import read_metrics, validation_losses
+from flashgpt.metrics import read_metrics, validation_losses
 from flashgpt.plotting import plot_by_step
 
 

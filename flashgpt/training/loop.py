@@ -69,8 +69,11 @@ def run_steps(
     start = hardware.mark()
     for step in range(first, loop.last_step + 1):
         lr = learning_rate(step, loop.steps, trainer.config.optimizer)
-        results = (world.sum(trainer.step(trainer.batch(step), lr)) / world.size).to("cpu", non_blocking=True)
-        queued.append(QueuedStep(step, lr, results, start, start := hardware.mark()))
+        results = trainer.step(trainer.batch(step), lr)
+        results = (world.sum(results) / world.size).to("cpu", non_blocking=True)
+        end = hardware.mark()
+        queued.append(QueuedStep(step, lr, results, start, end))
+        start = end
 
         stopping = should_stop()
         validating = step % loop.eval_every == 0 or step == loop.last_step

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TextIO
 
 import wandb
 from rich.console import Console
@@ -12,7 +13,7 @@ from flashgpt.checkpoint import Checkpoint, saved_steps
 from flashgpt.config.inherit import NOT_INHERITED
 from flashgpt.config.values import differences, flatten
 from flashgpt.inference.sample import continue_prompt
-from flashgpt.outputs import METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
+from flashgpt.outputs import LOSS_PICTURE, METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
 from flashgpt.plotting import BLUE, picture
 from flashgpt.terminal import make_console
 from flashgpt.tracking import Tracker, track
@@ -40,8 +41,7 @@ class Reporter:
         shown = show_progress(records, self.console, self.trainer.config.train.steps, self.trainer.tokens_per_step)
         with closing(shown), (self.folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1) as metrics:
             for record in shown:
-                print(to_json(figures := record.figures()), file=metrics)
-                self.tracker.send(lambda run: run.log(figures))
+                self._log(record.figures(), metrics)
                 yield record
 
     def finish(self) -> None:
@@ -54,8 +54,12 @@ class Reporter:
         self.console.print(f"Best validation loss {loss:.4f}, at step {step}{unsaved}")
         self.console.print(f"Wrote {self.folder}")
 
+    def _log(self, figures: dict[str, float], metrics: TextIO) -> None:
+        print(to_json(figures), file=metrics)
+        self.tracker.send(lambda run: run.log(figures))
+
     def _draw_losses(self, history: History) -> None:
-        path, hardware = self.folder / "loss.png", self.trainer.hardware
+        path, hardware = self.folder / LOSS_PICTURE, self.trainer.hardware
         with picture(path, 8, 4.5) as figure:
             axes = figure.subplots()
             history.draw(axes, BLUE, "training", "validation")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flashgpt.atomic import remove_atomically
 from flashgpt.checkpoint import saved_steps
-from flashgpt.outputs import validation_losses
+from flashgpt.metrics import best_step, validation_losses
 from flashgpt.training.loop import StepRecord
 
 
@@ -33,7 +33,7 @@ class Retention:
         if not math.isfinite(loss):
             remove_atomically(saved[step])
             return
-        best = min(saved.keys() & self.val_losses.keys(), key=self.val_losses.__getitem__, default=None)
+        best = best_step(saved, self.val_losses)
         for old in sorted(earlier for earlier in saved if earlier <= step)[: -self.keep]:
             if old != best:
                 remove_atomically(saved[old])

@@ -14,15 +14,8 @@ from flashgpt.checkpoint import FORMAT_VERSION, Checkpoint, saved_steps
 from flashgpt.config.schema import TrainConfig
 from flashgpt.config.values import to_yaml
 from flashgpt.errors import UserError
-from flashgpt.outputs import (
-    CHECKPOINTS_FOLDER,
-    CONFIG_FILE,
-    METRICS_FILE,
-    RUN_FILE,
-    claim_folder,
-    read_metrics,
-    to_json,
-)
+from flashgpt.metrics import read_metrics
+from flashgpt.outputs import CHECKPOINTS_FOLDER, CONFIG_FILE, METRICS_FILE, RUN_FILE, claim_folder, to_json
 
 LOCK_FILE = ".lock"
 
@@ -30,15 +23,14 @@ LOCK_FILE = ".lock"
 @contextmanager
 def hold_run_folder(config: TrainConfig, resumed: Checkpoint | None) -> Iterator[Path]:
     """The resumed run's own folder, unless `out_dir` names another. Its metrics end at the step that is resumed."""
-    origin = resumed.run_folder if resumed else None
-    in_place = origin and (config.out_dir is None or Path(config.out_dir).expanduser().resolve() == origin.resolve())
-    folder = origin if origin and in_place else claim_folder(config, config.attention.backend)
+    continued = _folder_to_continue(resumed, config.out_dir) if resumed else None
+    folder = continued or claim_folder(config, config.attention.backend)
     try:
         lock = FileLock(folder / LOCK_FILE).acquire(blocking=False)
     except Timeout as error:
         raise UserError(f"another process is training in '{folder}'") from error
     with lock:
-        if resumed and in_place:
+        if resumed and continued:
             if (last := max(saved_steps(folder))) > resumed.step:
                 raise UserError(f"'{folder}' has gone on to step {last}: to branch off earlier, name a new out_dir")
             remove_partial_folders(folder / CHECKPOINTS_FOLDER)
@@ -57,6 +49,13 @@ def record_launch(folder: Path, facts: dict[str, Any]) -> str:
         run_id = secrets.token_hex(6)
     write_atomically(path, to_json({"format_version": FORMAT_VERSION, "id": run_id, **facts}, indent=2))
     return run_id
+
+
+def _folder_to_continue(checkpoint: Checkpoint, out_dir: str | None) -> Path | None:
+    origin = checkpoint.run_folder
+    if origin is None or out_dir is None:
+        return origin
+    return origin if Path(out_dir).expanduser().resolve() == origin.resolve() else None
 
 
 def _metrics_until(checkpoint: Checkpoint) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ from flashgpt.checkpoint import Checkpoint
 from flashgpt.config.schema import TrainConfig
 from flashgpt.config.values import differences
 from flashgpt.data.corpus import CorpusSummary, load_corpus
-from flashgpt.data.documents import NOT_TEXT
 from flashgpt.errors import UserError
+from flashgpt.inference.sample import encode_prompt
 from flashgpt.trained import open_trained
 from flashgpt.training.state import load_state
 from flashgpt.training.trainer import Trainer
@@ -22,9 +22,7 @@ def prepare(config: TrainConfig, world: World) -> tuple[Trainer, Checkpoint | No
     corpus = load_corpus(config.data, config.context, origin.tokenizer if origin else None)
     if resumed:
         _check_same_corpus(resumed.corpus, corpus.summary)
-    if NOT_TEXT.search(config.sample.prompt):
-        raise UserError("sample.prompt is not UTF-8 text")
-    corpus.tokenizer.encode(config.sample.prompt)  # a character that it lacks should not wait for the end
+    encode_prompt(config.sample.prompt, corpus.tokenizer)  # a fault in it should not wait for the end
 
     try:
         trainer = Trainer(config, corpus, world, initial=initial)

@@ -23,9 +23,8 @@ def save_state(trainer: Trainer, folder: Path, metrics: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise UserError(f"the weights are not finite after step {step}, and were not saved: lower optimizer.lr")
         config = trainer.config.anchored()
-        Checkpoint(folder, step, config, corpus.summary, corpus.tokenizer, metrics, loss_scaler).write(
-            weights, optimizer
-        )
+        checkpoint = Checkpoint(folder, step, config, corpus.summary, corpus.tokenizer, metrics, loss_scaler)
+        checkpoint.write(weights, optimizer)
 
     trainer.world.on_leader(write)
 

@@ -102,6 +102,7 @@ def test_eval_scores_every_token_of_every_document_once(sharp_run, command):
         ("sample", "name the model"),
         ("sample run=outputs/typo", "is not a folder"),
         ("sample run=run/typo", "is not a folder"),
+        ("sample run=gpt2", "such as openai-community/gpt2"),
         ("sample run=run checkpoint=first", "checkpoint must be one of"),
         ("sample run=run top_p=0", "top_p must be above 0"),
         ("sample run=run top_k=0", "top_k must be at least 1"),
@@ -117,6 +118,7 @@ def test_eval_scores_every_token_of_every_document_once(sharp_run, command):
         ("eval run=run data.path=a.txt context=33", "at most the model's, 32"),
         ("eval run=run data.path=a.txt attention=sdpa", "does not support softcap"),
         ("export run=run", "cannot express model.softcap=5.0"),
+        ("export run=run out_dir=", "out_dir is empty"),
         ("export run=run out_dir=run", "never overwrites"),
     ],
 )

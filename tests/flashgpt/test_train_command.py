@@ -115,6 +115,8 @@ def test_paths_and_prompts_stay_text(quick):
         ("data.path=", "does not exist"),
         ("data.path=empty.txt", "'empty.txt' is empty"),
         ("data.path=short.txt", "'short.txt' is too short"),
+        ("data.path=long.txt data.validation_path=empty.txt", "'empty.txt' is too short"),
+        ("data.path=empty.txt data.validation_path=long.txt", "'empty.txt' is too short"),
         ("data.path=. data.pattern=*.md", "no files that match"),
         ("model.positions=alibi", "model.positions must be one of"),
         ("model.positions=rope model.heads=32", "needs an even"),
