@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self, cast
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from flashgpt.errors import UserError
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+INTERPRETER = "triton-interpreter"  # the kernel that `triton` runs with no GPU, whose speed says nothing
 Mark = float | torch.cuda.Event
 
 
@@ -103,6 +105,16 @@ def seconds_between(start: Mark, end: Mark) -> float:
         end.synchronize()
         return start.elapsed_time(end) / 1000
     return cast(float, end) - cast(float, start)
+
+
+def cpu_peak_bytes(work: Callable[[], object]) -> int:
+    """The most that `work` holds in tensors at once. The process's own peak never falls, so it cannot tell."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
 
 
 @contextmanager

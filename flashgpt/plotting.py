@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 INK = "#1f2430"
 MUTED = "#6b7280"
+GREY = "#a8aeb8"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, PINK, SKY, AMBER = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, AMBER)

@@ -14,6 +14,7 @@ from flashgpt.hardware import DTYPES
 OURS = "flashgpt"
 FORWARD, BACKWARD, BOTH = "forward", "backward", "both passes"
 CHECKED_ROWS = 256
+NOT_TIMED = "Triton's interpreter is not timed"
 
 # Relative L2 errors: several times what rounding leaves in 16 bits, and in fp32 less than TF32 leaves.
 ERROR_LIMITS = {"bf16": 3e-2, "fp16": 4e-3, "fp32": 1e-4}

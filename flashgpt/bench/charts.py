@@ -13,10 +13,9 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from flashgpt.bench.case import OURS
 from flashgpt.bench.results import Report, Row
 from flashgpt.bench.tables import format_ratio, time_name
-from flashgpt.plotting import AMBER, BLUE, GREEN, INK, MUTED, ORANGE, PINK, picture
+from flashgpt.plotting import AMBER, BLUE, GREEN, GREY, INK, MUTED, ORANGE, PINK, picture
 
 PICTURE_FILES = ("speed.png", "throughput.png", "memory.png")
-GREY = "#a8aeb8"
 LABELS = {
     "fa4": "FlashAttention-4",
     "cudnn": "cuDNN",
@@ -67,9 +66,7 @@ def _draw_dots(report: Report, rows: list[Row], path: Path, key: str, label: str
                 size, layer = (60, 2) if name == OURS else (22, 3)  # a peer's dot shows inside ours
                 axes.scatter(_figures(rows, name, pass_name, key), places, size, zorder=layer, **_look(name))
             ratios = axes.secondary_yaxis("right")
-            ratios.set_ticks(
-                places, [format_ratio(row.ratio(pass_name, "ms" if key == "rate" else key)) for row in rows]
-            )
+            ratios.set_ticks(places, [format_ratio(row.ratio(pass_name, key)) for row in rows])
             ratios.tick_params(length=0, labelcolor=INK)
             axes.set(title=pass_name.capitalize(), xlabel=label)
             if key == "rate":

@@ -1,4 +1,7 @@
-"""FlexAttention, compiled for one case."""
+"""FlexAttention, compiled for one case.
+
+Its functions are traced into the kernel, so they leave out every sum with zero: a peer gets no needless work.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashgpt import attention, attention_kernel
-from flashgpt.bench.case import OURS, CannotRun
+from flashgpt.bench.case import NOT_TIMED, OURS, CannotRun
 from flashgpt.bench.inputs import Call, Inputs, reach
+from flashgpt.hardware import INTERPRETER
 
 GPU_PEERS = ("fa4", "cudnn", "fa2", "flex", "efficient")
 CPU_PEERS = ("sdpa", "naive")
@@ -44,8 +45,8 @@ def _flashgpt(inputs: Inputs, **overrides: Any) -> Call:
     }
     arguments = wanted | _packing(inputs) | overrides
     kernel = attention_kernel(*operands, **arguments)
-    if kernel == "triton-interpreter":
-        raise CannotRun("Triton's interpreter is not timed")
+    if kernel == INTERPRETER:
+        raise CannotRun(NOT_TIMED)
     return Call(partial(attention, *operands, **arguments), operands, _heads_first, kernel=kernel)
 
 

@@ -28,6 +28,7 @@ def attention_errors(inputs: Inputs, call: Call) -> dict[str, float]:
     results["out"] = results["out"][:, rows]
 
     visible, group = inputs.visible(rows), inputs.q.shape[2] // inputs.k.shape[2]
+    # Summed over the heads: each result's squared error and squared size, and the dropped and the squared weight.
     squares: dict[str, Tensor] = defaultdict(lambda: rows.new_zeros(2, dtype=torch.float64))
     dropout_sums = rows.new_zeros(2, dtype=torch.float64)
     for kv_head in range(inputs.k.shape[2]):  # one at a time, to keep the matrices small
@@ -37,15 +38,7 @@ def attention_errors(inputs: Inputs, call: Call) -> dict[str, float]:
             parts["dbias"] = inputs.bias.transpose(1, 2)[:, :, heads]
         leaves = [part.detach().double().requires_grad_() for part in parts.values()]
         q, k, v, *bias = (leaf.transpose(1, 2) for leaf in leaves)
-
-        scores = q[:, :, rows] @ k.mT / math.sqrt(q.shape[3])
-        if softcap := inputs.options.softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        if bias:
-            scores = scores + bias[0][:, :, rows]
-        if inputs.slopes is not None:
-            scores = scores - inputs.slopes[heads, None, None].double() * inputs.distances(rows)
-        weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
+        weights = _scores(inputs, rows, heads, q, k, *bias).masked_fill(~visible, -math.inf).softmax(-1)
         if kept is not None:
             dropout_sums += torch.stack([(weights * ~kept[:, heads]).sum(), weights.square().sum()]).detach()
             weights = weights * kept[:, heads] / (1 - inputs.options.dropout)
@@ -63,6 +56,18 @@ def attention_errors(inputs: Inputs, call: Call) -> dict[str, float]:
         _check_dropout_rate(inputs.options.dropout, dropped_weight, squared_weight, math.prod(kept.shape[:3]))
     # A query that sees one key has no gradient. If all do, the error is measured against the size of the output.
     return {name: math.sqrt(error / (size or squares["out"][1])) for name, (error, size) in squares.items()}
+
+
+def _scores(inputs: Inputs, rows: Tensor, heads: slice, q: Tensor, k: Tensor, bias: Tensor | None = None) -> Tensor:
+    """(batch, heads, rows, keys), from tensors that hold only `heads`."""
+    scores = q[:, :, rows] @ k.mT / math.sqrt(q.shape[3])
+    if softcap := inputs.options.softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias[:, :, rows]
+    if inputs.slopes is not None:
+        scores = scores - inputs.slopes[heads, None, None].double() * inputs.distances(rows)
+    return scores
 
 
 def _run(inputs: Inputs, call: Call, d_out: Tensor) -> dict[str, Tensor]:

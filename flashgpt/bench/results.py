@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
+from flashgpt.atomic import write_atomically
 from flashgpt.bench.case import OURS
 from flashgpt.errors import UserError
 from flashgpt.outputs import REPORT_FILE, to_json
@@ -78,6 +79,7 @@ class Row:
 
     def ratio(self, pass_name: str, key: str = "ms", among: Collection[str] | None = None) -> float | None:
         """The best peer's cost over ours: above 1, we are ahead."""
+        key = "ms" if key == "rate" else key  # a rate is no cost
         ours = self.figure(OURS, pass_name, key)
         peers = [name for name in self.results if name != OURS and (among is None or name in among)]
         costs = [cost for name in peers if (cost := self.figure(name, pass_name, key))]
@@ -103,10 +105,7 @@ class Report:
         return ", ".join([self.device, *(f"{name} {version}" for name, version in self.versions.items())])
 
     def save(self, folder: Path) -> None:
-        """Replaces the file whole, so that a run that is killed leaves a readable one."""
-        draft = folder / f"{REPORT_FILE}.part"
-        draft.write_text(to_json(asdict(self), indent=1), encoding="utf-8")
-        draft.replace(folder / REPORT_FILE)
+        write_atomically(folder / REPORT_FILE, to_json(asdict(self), indent=1))
 
     @classmethod
     def load(cls, folder: Path) -> Self:

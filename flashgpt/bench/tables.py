@@ -59,12 +59,19 @@ def _summary(report: Report) -> Table:
 
     cells = []
     for (group, pass_name), rows in groups.items():
-        ratios = [[ratio for row in rows if (ratio := row.ratio(pass_name, among=peers))] for peers in fields.values()]
-        if ratios[0]:
-            means = [format_ratio(statistics.geometric_mean(some) if some else None) for some in ratios]
-            cells.append([group, pass_name, f"{len(ratios[0])} of {len(rows)}", *means, format_ratio(min(ratios[0]))])
+        if ratios := _ratios(rows, pass_name):
+            means = [_mean(_ratios(rows, pass_name, peers)) for peers in fields.values()]
+            cells.append([group, pass_name, f"{len(ratios)} of {len(rows)}", *means, format_ratio(min(ratios))])
     columns = ["group", "pass", "cases", *fields, "worst case"]
     return Table(f"Geometric means of the ratios of {time_name(report)}", columns, cells)
+
+
+def _ratios(rows: list[Row], pass_name: str, among: list[str] | None = None) -> list[float]:
+    return [ratio for row in rows if (ratio := row.ratio(pass_name, among=among))]
+
+
+def _mean(ratios: list[float]) -> str:
+    return format_ratio(statistics.geometric_mean(ratios)) if ratios else ""
 
 
 def _tables(report: Report, key: str) -> Iterator[Table]:
@@ -81,7 +88,7 @@ def _tables(report: Report, key: str) -> Iterator[Table]:
         columns = ["case", *names, "ratio"]
         cells = []
         for row in rows:
-            ratio = row.ratio(pass_name, "ms" if key == "rate" else key)
+            ratio = row.ratio(pass_name, key)
             cells.append([row.name, *(_cell(row, name, pass_name, key) for name in names), format_ratio(ratio)])
             if key == "ms":
                 cells[-1].append(_cell(row, OURS, pass_name, "rate"))
@@ -91,11 +98,11 @@ def _tables(report: Report, key: str) -> Iterator[Table]:
 
 def _own_costs(report: Report) -> Table:
     keys = list(COSTS) if report.is_gpu else ["peak_mib"]
-    cells = [
-        [row.name, result.kernel, *(" / ".join(_cell(row, OURS, name, key) for name in row.work) for key in keys)]
-        for row in report.rows
-        if (result := row.results[OURS]).status == Status.OK
-    ]
+    cells = []
+    for row in report.rows:
+        if (result := row.results[OURS]).status == Status.OK:
+            costs = [" / ".join(_cell(row, OURS, pass_name, key) for pass_name in row.work) for key in keys]
+            cells.append([row.name, result.kernel, *costs])
     return Table(f"{OURS}'s calls, by pass", ["case", "kernel", *(COSTS[key] for key in keys)], cells)
 
 
@@ -115,10 +122,10 @@ def _notes(report: Report, list_cases: bool) -> list[str]:
         for name, result in row.results.items():
             if result.status != Status.OK:
                 cases[name, result.status, result.reason].append(row.name)
-    notes = [
-        f"{name}, {status} on {'; '.join(names) if list_cases or len(names) < 3 else f'{len(names)} cases'}: {reason}"
-        for (name, status, reason), names in sorted(cases.items())
-    ]
+    notes = []
+    for (name, status, reason), names in sorted(cases.items()):
+        where = "; ".join(names) if list_cases or len(names) < 3 else f"{len(names)} cases"
+        notes.append(f"{name}, {status} on {where}: {reason}")
     if len(report.rows) < report.planned:
         notes.append(f"The run stopped after {len(report.rows)} of {report.planned} cases.")
     return notes

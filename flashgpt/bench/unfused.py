@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from flashgpt import qk_scores, scaled_softmax_backward, scaled_softmax_forward
-from flashgpt.bench.case import BACKWARD, FORWARD, OURS, CannotRun, Case, Program, spread_rows
+from flashgpt.accuracy import relative_error
+from flashgpt.bench.case import BACKWARD, FORWARD, NOT_TIMED, OURS, CannotRun, Case, Program, spread_rows
 from flashgpt.kernels.runtime import is_interpreted
 
 SCALE = 0.3  # no power of two, so that scaling rounds
@@ -48,8 +49,8 @@ class SoftmaxCase(Case):
             x_rows, y_rows, dy_rows = (tensor.flatten(0, 2)[rows].double() for tensor in (x, y, dy))
             dx_rows = SCALE * y_rows * (dy_rows - (y_rows * dy_rows).sum(-1, keepdim=True))
             return {
-                "y": _error(passes[FORWARD]().flatten(0, 2)[rows], (SCALE * x_rows).softmax(-1)),
-                "dx": _error(passes[BACKWARD]().flatten(0, 2)[rows], dx_rows),
+                "y": relative_error(passes[FORWARD]().flatten(0, 2)[rows], (SCALE * x_rows).softmax(-1)),
+                "dx": relative_error(passes[BACKWARD]().flatten(0, 2)[rows], dx_rows),
             }
 
         return Program(passes, errors, kernel=_kernel(implementation))
@@ -77,7 +78,7 @@ class ScoresCase(Case):
 
         def errors() -> dict[str, float]:
             rows = spread_rows(length, device)
-            return {"scores": _error(forward()[:, :, rows], SCALE * q[:, :, rows].double() @ k.double().mT)}
+            return {"scores": relative_error(forward()[:, :, rows], SCALE * q[:, :, rows].double() @ k.double().mT)}
 
         return Program({FORWARD: forward}, errors, kernel=_kernel(implementation))
 
@@ -86,9 +87,5 @@ def _kernel(implementation: str) -> str:
     if implementation != OURS:
         return ""
     if is_interpreted():
-        raise CannotRun("Triton's interpreter is not timed")
+        raise CannotRun(NOT_TIMED)
     return "triton"
-
-
-def _error(result: Tensor, exact: Tensor) -> float:
-    return float((result - exact).norm() / (exact.norm() or 1))

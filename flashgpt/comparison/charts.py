@@ -12,13 +12,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from flashgpt.comparison.report import Report
 from flashgpt.comparison.scaling import Outcome, ScalingPoint
-from flashgpt.plotting import AMBER, BLUE, GREEN, INK, MUTED, ORANGE, PINK, picture, plot_by_step
+from flashgpt.plotting import AMBER, BLUE, GREEN, GREY, INK, MUTED, ORANGE, PINK, picture, plot_by_step
 from flashgpt.terminal import format_count
 
 COLORS = {"naive": AMBER, "tiled": GREEN, "triton": BLUE, "sdpa": PINK}
-SEED_COLOR = "#a8aeb8"
 LAYERS = {"naive": 3, "tiled": 4, "sdpa": 5, "triton": 6}  # where lines coincide, which lies on top
 MARKER_SIZES = {"naive": 6, "tiled": 8, "sdpa": 6.5, "triton": 4}  # and those beneath still show
+DOTS = {"linestyle": "", "marker": "o", "markersize": 3, "markeredgewidth": 0}
 ERROR_RANGE = (1e-9, 1e3)
 
 Panel = Callable[[Axes, Report], None]
@@ -28,7 +28,7 @@ def draw_overview(report: Report, path: Path) -> None:
     facts, config = report.facts, report.config
     setting = (
         f"{facts.device}, {facts.precision}. A GPT of {format_count(facts.parameters)} parameters, "
-        f"trained on batches of {config.train.batch_size} x {config.model.context} tokens."
+        f"trained on batches of {config.train.batch_size} x {config.context} tokens."
     )
     rows: list[Sequence[Panel]] = [(_losses, _gaps, _parity)]
     if report.scaling:
@@ -74,18 +74,18 @@ def _losses(axes: Axes, report: Report) -> None:
 def _gaps(axes: Axes, report: Report) -> None:
     baseline = report.baseline
     for index, curve in enumerate(report.other_seeds):
-        plot_gaps(axes, curve.gaps(baseline), SEED_COLOR, None if index else "another seed")
+        plot_gaps(axes, curve.gaps(baseline), GREY, None if index else "another seed")
     for curve in sorted(report.curves[1:], key=lambda curve: LAYERS[curve.backend]):
         plot_gaps(axes, curve.gaps(baseline), COLORS[curve.backend], curve.backend)
     finish_gaps(axes, baseline.backend)
 
 
-def plot_gaps(axes: Axes, gaps: Sequence[float], color: str, label: str | None) -> None:
+def plot_gaps(axes: Axes, gaps: Sequence[float], color: str, label: str | None, first_step: int = 1) -> None:
     """Dots, because a gap of exactly zero has no place on a log scale and would tear a line."""
     if label and not any(gaps):
         label += " (identical)"
     shown = [gap if 0 < gap < math.inf else math.nan for gap in gaps]
-    plot_by_step(axes, shown, color=color, label=label, linestyle="", marker="o", markersize=3, markeredgewidth=0)
+    plot_by_step(axes, shown, first_step, color=color, label=label, **DOTS)
 
 
 def finish_gaps(axes: Axes, baseline: str) -> None:
@@ -93,7 +93,8 @@ def finish_gaps(axes: Axes, baseline: str) -> None:
     if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         axes.set_yscale("log")
         _add_headroom(axes, 0.22)
-    _legend_on_top(axes, columns=2)
+    if axes.lines:  # overlaid runs may have no step in common
+        _legend_on_top(axes, columns=2)
 
 
 def _parity(axes: Axes, report: Report) -> None:
@@ -135,8 +136,7 @@ def _against_context(axes: Axes, report: Report, title: str, unit: str, value: C
         axes.set_ylim(1, 10)  # a log axis cannot scale itself to no data
     for backend in dict.fromkeys(point.backend for point in report.scaling):
         points = [point for point in report.scaling if point.backend == backend]
-        outcomes = {point.outcome for point in points}
-        label = backend + "".join(f" ({outcome})" for outcome in outcomes & {Outcome.INTERPRETED})
+        label = f"{backend} ({Outcome.INTERPRETED})" if points[0].outcome is Outcome.INTERPRETED else backend
         contexts, values = [point.context for point in points], [value(point) for point in points]
         color, layer = COLORS[backend], LAYERS[backend]
         axes.plot(contexts, values, "o-", color=color, label=label, markersize=MARKER_SIZES[backend], zorder=layer)

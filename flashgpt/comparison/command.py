@@ -20,7 +20,16 @@ from flashgpt.config.values import to_yaml
 from flashgpt.data.corpus import load_corpus
 from flashgpt.errors import UserError
 from flashgpt.hardware import Hardware, deterministic_algorithms
-from flashgpt.outputs import PAGE_FILE, REPORT_FILE, claim_folder, to_json
+from flashgpt.outputs import (
+    LOSS_PICTURE,
+    OVERVIEW_PICTURE,
+    PAGE_FILE,
+    PARITY_PICTURE,
+    REPORT_FILE,
+    SCALING_PICTURE,
+    claim_folder,
+    to_json,
+)
 from flashgpt.table import Table
 from flashgpt.terminal import make_console, make_stage_bars
 from flashgpt.tracking import track
@@ -78,14 +87,14 @@ def _build_page(report: Report, folder: Path) -> Page:
         draw(report, folder / name)
         return Section(title, folder / name, shown)
 
-    charts.draw_overview(report, folder / "comparison.png")
+    charts.draw_overview(report, folder / OVERVIEW_PICTURE)
     sections = [
-        section("Are the gradients right?", charts.draw_parity, "parity.png", [tables.parity_table(report)]),
-        section("Is training the same?", charts.draw_losses, "loss.png", [tables.curves_table(report)]),
+        section("Are the gradients right?", charts.draw_parity, PARITY_PICTURE, [tables.parity_table(report)]),
+        section("Is training the same?", charts.draw_losses, LOSS_PICTURE, [tables.curves_table(report)]),
     ]
     if report.scaling:
         sections.append(
-            section("What does it cost?", charts.draw_scaling, "scaling.png", tables.scaling_tables(report))
+            section("What does it cost?", charts.draw_scaling, SCALING_PICTURE, tables.scaling_tables(report))
         )
     facts = report.facts
     setting = {

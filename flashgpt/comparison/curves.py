@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from flashgpt.training.facts import INTERPRETER
-from flashgpt.training.loop import StepRecord, run_steps
+from flashgpt.hardware import INTERPRETER
+from flashgpt.training.loop import run_steps
 from flashgpt.training.trainer import Trainer
 
 # Once rounding has grown into chaos, a correct backend is just one more seed, and may be the farthest of them.
@@ -35,17 +35,17 @@ class Curve:
 
 
 def gaps(losses: Sequence[float], others: Sequence[float]) -> list[float]:
-    """The distance between two curves at each step that both have. A loss that is not finite is infinitely far."""
+    """The distance at each step, for two curves that start together. A loss that is not finite is infinitely far."""
     distances = (abs(loss - other) for loss, other in zip(losses, others, strict=False))
     return [math.inf if math.isnan(distance) else distance for distance in distances]
 
 
-def train_curve(trainer: Trainer, on_step: Callable[[StepRecord], None]) -> Curve:
+def train_curve(trainer: Trainer, on_step: Callable[[], None]) -> Curve:
     kernel = trainer.kernel
     records = []
     for record in run_steps(trainer):
         records.append(record)
-        on_step(record)
+        on_step()
     speeds = [record.tokens_per_second for record in records if record.tokens_per_second]
     speed = statistics.median(speeds) if speeds and kernel != INTERPRETER else None
     val_loss = records[-1].val_loss

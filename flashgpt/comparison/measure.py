@@ -1,12 +1,14 @@
 """Runs the three measurements of a comparison, in order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
 
 from flashgpt.comparison.curves import Curve, copy_weights, train_curve
-from flashgpt.comparison.parity import check_parity
+from flashgpt.comparison.parity import ParityCheck, check_parity
 from flashgpt.comparison.report import Report
-from flashgpt.comparison.scaling import measure_scaling
+from flashgpt.comparison.scaling import ScalingPoint, measure_scaling
 from flashgpt.config.compare import COMPARABLE, CompareConfig
 from flashgpt.data.corpus import Corpus
 from flashgpt.errors import UserError
@@ -38,56 +40,70 @@ def choose_backends(config: CompareConfig, corpus: Corpus) -> tuple[dict[str, st
 def measure(
     config: CompareConfig, corpus: Corpus, kernels: dict[str, str], skipped: dict[str, str], announce: Announce
 ) -> Report:
-    def train(trainer: Trainer, name: str) -> Curve:
-        advance = announce(f"training {name}", config.train.last_step)
-        return train_curve(trainer, lambda _: advance())
-
     curves: list[Curve] = []
     weights, skipped = {}, dict(skipped)
     for backend in kernels:
         trainer = Trainer(config.with_backend(backend), corpus)
-        if not curves:
+        is_baseline = not curves  # the first backend that gets to the end
+        if is_baseline:
             facts, weights["initial"] = RunFacts.of(trainer), copy_weights(trainer)
         try:
-            curve = train(trainer, backend)
+            curves.append(_train(trainer, backend, announce))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             skipped[backend] = "out of memory at this batch size and context"
             continue
-        if not curves:
+        if is_baseline:
+            _check_finite(curves[0])
             weights["trained"] = copy_weights(trainer)
-            _check_finite(curve)
-        curves.append(curve)
     del trainer  # its tensors would count towards the peaks measured below
     if not curves:
         raise UserError(f"no backend could train: {_list_reasons(skipped)}")
 
-    baseline = config.with_backend(curves[0].backend)
-    seeds = range(config.seed + 1, config.seed + 1 + config.compare.other_seeds)
-    other_seeds = [
-        _check_finite(train(Trainer(baseline, corpus, weights_seed=seed), f"from seed {seed}")) for seed in seeds
-    ]
-
-    parity = []
-    advance = announce("checking gradients", len(weights))
-    for label, state in weights.items():
-        parity += check_parity(config, corpus, list(kernels), state, label)
-        advance()
-
-    scaling = []
-    advance = announce("timing contexts", len(kernels) * len(set(config.compare.contexts)))
-    for backend, kernel in kernels.items():
-        for point in measure_scaling(config, corpus, backend, kernel):
-            scaling.append(point)
-            advance()
+    other_seeds = list(_train_other_seeds(config.with_backend(curves[0].backend), corpus, announce))
+    parity = list(_check_gradients(config, corpus, list(kernels), weights, announce))
+    scaling = list(_time_contexts(config, corpus, kernels, announce))
     return Report(config, facts, curves, other_seeds, parity, scaling, skipped)
 
 
-def _check_finite(yardstick: Curve) -> Curve:
+def _train(trainer: Trainer, name: str, announce: Announce) -> Curve:
+    return train_curve(trainer, announce(f"training {name}", trainer.config.train.last_step))
+
+
+def _train_other_seeds(config: CompareConfig, corpus: Corpus, announce: Announce) -> Iterator[Curve]:
+    for seed in range(config.seed + 1, config.seed + 1 + config.compare.other_seeds):
+        curve = _train(Trainer(config, corpus, weights_seed=seed), f"from seed {seed}", announce)
+        _check_finite(curve)
+        yield curve
+
+
+def _check_gradients(
+    config: CompareConfig,
+    corpus: Corpus,
+    backends: list[str],
+    weights: dict[str, dict[str, Tensor]],
+    announce: Announce,
+) -> Iterator[ParityCheck]:
+    advance = announce("checking gradients", len(weights))
+    for label, state in weights.items():
+        yield from check_parity(config, corpus, backends, state, label)
+        advance()
+
+
+def _time_contexts(
+    config: CompareConfig, corpus: Corpus, kernels: dict[str, str], announce: Announce
+) -> Iterator[ScalingPoint]:
+    advance = announce("timing contexts", len(kernels) * len(set(config.compare.contexts)))
+    for backend, kernel in kernels.items():
+        for point in measure_scaling(config, corpus, backend, kernel):
+            yield point
+            advance()
+
+
+def _check_finite(yardstick: Curve) -> None:
     if not all(map(math.isfinite, [*yardstick.losses, yardstick.val_loss])):
         raise UserError(f"{yardstick.backend} diverges, so there is nothing to compare with: try a lower optimizer.lr")
-    return yardstick
 
 
 def _list_reasons(skipped: dict[str, str]) -> str:

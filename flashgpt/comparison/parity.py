@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flashgpt.accuracy import relative_error
 from flashgpt.config.compare import CompareConfig
 from flashgpt.data.batches import MicroBatch, Windows
 from flashgpt.data.corpus import Corpus
@@ -55,47 +55,64 @@ class ParityCheck:
         return self.worst.share_of_limit <= 1
 
 
+class Gradients(NamedTuple):
+    kernel: str  # the one that ran
+    by_name: dict[str, Tensor]
+
+
+class _Probe:
+    """The gradients of one batch at fixed weights, under any backend and precision. Each is computed once."""
+
+    def __init__(
+        self, config: CompareConfig, corpus: Corpus, weights: Mapping[str, Tensor], device: torch.device
+    ) -> None:
+        self.config, self.weights, self.device = config, weights, device
+        self.vocab_size = corpus.tokenizer.vocab_size
+        rows, length = self.batch_shape = reference_batch_shape(config)
+        windows = Windows(corpus.train, length, device, config.data.document_mask)
+        starts = windows.random_starts(rows, config.seed, step=0)  # training starts at step 1
+        (self.batch,) = windows.micro_batches(starts)
+        self.runs: dict[tuple[str, str, bool], Gradients] = {}
+
+    def run(self, backend: str, precision: str, plain: bool = False) -> Gradients:
+        """A `plain` model lacks what is beyond `sdpa`."""
+        key = backend, precision, plain
+        if key not in self.runs:
+            # The other dropout masks would differ between precisions; attention's is the same in every backend.
+            model_config = replace(self.config.model, dropout=0.0, **(BEYOND_SDPA if plain else {}))
+            with self.device:
+                model = GPT(model_config, self.vocab_size, self.config.with_backend(backend).attention)
+            model.load_state_dict({name: self.weights[name] for name in model.state_dict()})
+            self.runs[key] = _gradients(model, self.batch, Hardware(self.device, precision))
+        return self.runs[key]
+
+    def errors(self, backend: str, precision: str, plain: bool = False) -> dict[str, float]:
+        found, exact = self.run(backend, precision, plain).by_name, self.run("naive", "fp64", plain).by_name
+        return {name: relative_error(found[name], exact[name]) for name in exact}
+
+    def limits(self, precision: str) -> dict[str, float]:
+        naive = self.errors("naive", precision)
+        if precision == "fp32":
+            return dict.fromkeys(naive, FP32_LIMIT)
+        is_beyond_sdpa = replace(self.config.model, **BEYOND_SDPA) != self.config.model
+        sdpa = self.errors("sdpa", precision, plain=is_beyond_sdpa)
+        largest = max(sdpa.values())
+        return {name: YARDSTICK_FACTOR * max(error, sdpa.get(name, largest)) for name, error in naive.items()}
+
+
 def check_parity(
     config: CompareConfig, corpus: Corpus, backends: Sequence[str], weights: Mapping[str, Tensor], label: str
 ) -> list[ParityCheck]:
     """Checks `backends` on `weights`: in fp32, and in the training precision, where another kernel may run."""
     training = Hardware.select(config.device, config.train.precision)
-    rows, length = batch_shape = reference_batch_shape(config)
-    windows = Windows(corpus.train, length, training.device, config.data.document_mask)
-    (batch,) = windows.micro_batches(windows.random_starts(rows, config.seed, step=0))  # training starts at step 1
-
-    @cache
-    def run(backend: str, precision: str, plain: bool) -> tuple[str, dict[str, Tensor]]:
-        # The other dropout masks would differ between precisions; attention's is the same in every backend.
-        model_config = replace(config.model, dropout=0.0)
-        if plain:
-            model_config = replace(model_config, **BEYOND_SDPA)
-        with training.device:
-            model = GPT(model_config, corpus.tokenizer.vocab_size, config.with_backend(backend).attention)
-        model.load_state_dict({name: weights[name] for name in model.state_dict()})
-        return _gradients(model, batch, Hardware(training.device, precision))
-
-    def distances(backend: str, precision: str, plain: bool = False) -> dict[str, float]:
-        (_, gradients), (_, reference) = run(backend, precision, plain), run("naive", "fp64", plain)
-        return {name: _relative_error(gradients[name], reference[name]) for name in reference}
-
-    def limits(precision: str) -> dict[str, float]:
-        naive = distances("naive", precision)
-        if precision == "fp32":
-            return dict.fromkeys(naive, FP32_LIMIT)
-        sdpa = distances("sdpa", precision, plain=replace(config.model, **BEYOND_SDPA) != config.model)
-        return {
-            name: YARDSTICK_FACTOR * max(error, sdpa.get(name, max(sdpa.values()))) for name, error in naive.items()
-        }
-
+    probe = _Probe(config, corpus, weights, training.device)
     checks = []
     for precision in dict.fromkeys(["fp32", training.precision]):
-        limit = limits(precision)
+        limits = probe.limits(precision)
         for backend in backends:
-            errors = [GradientError(name, error, limit[name]) for name, error in distances(backend, precision).items()]
-            checks.append(
-                ParityCheck(backend, run(backend, precision, False)[0], label, precision, batch_shape, errors)
-            )
+            kernel, found = probe.run(backend, precision).kernel, probe.errors(backend, precision)
+            errors = [GradientError(name, error, limits[name]) for name, error in found.items()]
+            checks.append(ParityCheck(backend, kernel, label, precision, probe.batch_shape, errors))
     return checks
 
 
@@ -107,8 +124,7 @@ def reference_batch_shape(config: CompareConfig) -> tuple[int, int]:
     return min(config.train.batch_size, max(1, scores // length**2)), length
 
 
-def _gradients(model: GPT, batch: MicroBatch, hardware: Hardware) -> tuple[str, dict[str, Tensor]]:
-    """The kernel that ran, and the gradients by name."""
+def _gradients(model: GPT, batch: MicroBatch, hardware: Hardware) -> Gradients:
     model.to(torch.promote_types(hardware.dtype, torch.float32))
     hardware.seed(0)
     scale = FP16_LOSS_SCALE if hardware.precision == "fp16" else 1
@@ -124,9 +140,4 @@ def _gradients(model: GPT, batch: MicroBatch, hardware: Hardware) -> tuple[str, 
             gradients |= {f"{name}[{letter}]": part for letter, part in zip("qkv", parts, strict=True)}
         else:
             gradients[name] = gradient
-    return kernel, gradients
-
-
-def _relative_error(gradient: Tensor, reference: Tensor) -> float:
-    """Where the true gradient is zero, this is the absolute error."""
-    return float((gradient.double() - reference).norm()) / (float(reference.norm()) or 1.0)
+    return Gradients(kernel, gradients)

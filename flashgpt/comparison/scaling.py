@@ -1,20 +1,17 @@
 """The time and memory of a whole training step, against context length."""
 
 import gc
-import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import accumulate
 
 import torch
 
 from flashgpt.config.compare import CompareConfig
 from flashgpt.data.batches import Batch, MicroBatch
 from flashgpt.data.corpus import Corpus
-from flashgpt.hardware import is_out_of_memory
-from flashgpt.training.facts import INTERPRETER
+from flashgpt.hardware import INTERPRETER, cpu_peak_bytes, is_out_of_memory
 from flashgpt.training.trainer import Trainer
 
 SECONDS_PER_TIMING = 0.1
@@ -85,21 +82,13 @@ def _measure_step(trainer: Trainer, slow_step_seconds: float) -> tuple[float, in
     if seconds <= slow_step_seconds:
         repeats = max(1, round(SECONDS_PER_TIMING / seconds))
         seconds = statistics.median(hardware.time(step, repeats) for _ in range(TIMINGS))
-    return seconds, hardware.peak_memory() if hardware.is_gpu else _resident_bytes(trainer) + _cpu_peak_bytes(step)
+    memory = hardware.peak_memory() if hardware.is_gpu else _resident_bytes(trainer) + cpu_peak_bytes(step)
+    return seconds, memory
 
 
 def _resident_bytes(trainer: Trainer) -> int:
     moments = (tensor for state in trainer.optimizer.state.values() for tensor in state.values())
     return sum(tensor.nbytes for tensor in (*trainer.model.parameters(), *moments))
-
-
-def _cpu_peak_bytes(work: Callable[[], None]) -> int:
-    """The most that `work` holds in tensors at once. The process's own peak never falls, so it cannot tell."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces every start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 def _release_memory() -> None:

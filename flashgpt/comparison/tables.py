@@ -6,9 +6,9 @@ from flashgpt.comparison.curves import EARLY_STEPS, SEED_FACTOR, Curve
 from flashgpt.comparison.parity import FP32_LIMIT, YARDSTICK_FACTOR
 from flashgpt.comparison.report import Report
 from flashgpt.comparison.scaling import Outcome, ScalingPoint
+from flashgpt.hardware import INTERPRETER
 from flashgpt.table import Table
 from flashgpt.terminal import format_bytes, format_count
-from flashgpt.training.facts import INTERPRETER
 
 PASS, FAIL = "pass", "FAIL"
 
@@ -38,9 +38,9 @@ def curves_table(report: Report) -> Table:
     early = min(EARLY_STEPS, len(baseline.losses))
 
     def row(name: str, curve: Curve, result: str) -> list[str]:
-        gaps = (
-            ["", ""] if curve is baseline else [f"{curve.mean_gap(baseline):.1e}", f"{curve.early_gap(baseline):.1e}"]
-        )
+        gaps = ["", ""]
+        if curve is not baseline:
+            gaps = [f"{curve.mean_gap(baseline):.1e}", f"{curve.early_gap(baseline):.1e}"]
         return [name, f"{curve.losses[-1]:.4f}", f"{curve.val_loss:.4f}", *gaps, _speed(curve), result]
 
     rows = [row(baseline.kernel, baseline, "baseline")]

@@ -7,10 +7,9 @@ from typing import Self
 
 from flashgpt.config.schema import TrainConfig
 from flashgpt.data.corpus import CorpusSummary
+from flashgpt.hardware import INTERPRETER
 from flashgpt.terminal import format_count
 from flashgpt.training.trainer import Trainer
-
-INTERPRETER = "triton-interpreter"
 
 
 @dataclass(frozen=True)

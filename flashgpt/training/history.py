@@ -24,6 +24,9 @@ class History:
             raise UserError(f"'{folder}' records no steps")
         return cls([line["loss"] for line in lines], validation_losses(folder), lines[0]["step"])
 
+    def since(self, step: int) -> list[float]:
+        return self.losses[step - self.first_step :]
+
     def draw(self, axes: Axes, color: str, label: str, val_label: str | None = None) -> None:
         plot_by_step(axes, self.losses, self.first_step, color=color, linewidth=1, alpha=0.55, label=label)
         steps, losses = list(self.val_losses), list(self.val_losses.values())

@@ -1,5 +1,6 @@
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -214,6 +215,24 @@ def test_finished_runs_are_overlaid(quick, read_metrics, read_report):
     for name, history in read_report("out")["runs"].items():
         assert history["losses"] == [record["loss"] for record in read_metrics(name)]
     assert "été &lt;b&gt;" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("runs", ["whole,late", "late,whole"])
+def test_overlaid_runs_are_compared_at_the_same_steps(train, command, runs):
+    train("out_dir=whole", "train.checkpoint_every=3")
+    shutil.copytree("whole/checkpoints/step-000003", "lone")
+    assert command("train", "resume=lone", "out_dir=late").status == 0
+    result = command("compare", f"runs=[{runs}]", "wandb.mode=disabled")
+    assert re.search(r"0\.0e\+00 +0\.0e\+00", result.out), result.out
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_runs_with_no_step_in_common_have_no_gap(command):
+    for name, step in (("early", 1), ("late", 5)):
+        Path(name).mkdir()
+        Path(name, "metrics.jsonl").write_text(f'{{"step": {step}, "loss": {step}}}\n')
+    result = command("compare", "runs=[early,late]", "wandb.mode=disabled")
+    assert re.search(r"^late +1 +5\.0000 *$", result.out, re.MULTILINE), result.out
 
 
 @pytest.mark.parametrize(
