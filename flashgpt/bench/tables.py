@@ -4,42 +4,28 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from rich.console import Console
 
 from flashgpt.bench.case import OURS
 from flashgpt.bench.implementations import GPU_PEERS
 from flashgpt.bench.results import Report, Row, Status
-from flashgpt.terminal import make_grid, printable
+from flashgpt.table import Table
+from flashgpt.terminal import printable
 
 RATIO_NOTE = "A ratio is the best peer's cost over flashgpt's: above 1, flashgpt is ahead."
 COSTS = {"wall_ms": "eager wall time, ms", "host_us": "host time, µs", "peak_mib": "peak memory, MiB"}
 IN_PYTORCH = [peer for peer in GPU_PEERS if peer != "fa4"]
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-
 def print_report(report: Report, console: Console) -> None:
     """The summary comes last, where it stays on the screen."""
     for table in [*_tables(report, "ms"), _own_costs(report), _summary(report)]:
-        if not table.rows:
-            continue
-        grid = make_grid()
-        for index, column in enumerate(table.columns):
-            grid.add_column(printable(column), justify="right" if index else "left", overflow="fold")
-        for row in table.rows:
-            grid.add_row(*map(printable, row))
-        console.print(printable(f"\n{table.title}"), style="bold")
-        console.print(grid, soft_wrap=False)
+        if table.rows:
+            table.print(console, justify="right")
     console.print(RATIO_NOTE, style="dim")
     for note in _notes(report, list_cases=False):
-        console.print(printable(note))
+        console.print(note)
 
 
 def render_markdown(report: Report) -> str:
@@ -73,12 +59,19 @@ def _summary(report: Report) -> Table:
 
     cells = []
     for (group, pass_name), rows in groups.items():
-        ratios = [[ratio for row in rows if (ratio := row.ratio(pass_name, among=peers))] for peers in fields.values()]
-        if ratios[0]:
-            means = [format_ratio(statistics.geometric_mean(some) if some else None) for some in ratios]
-            cells.append([group, pass_name, f"{len(ratios[0])} of {len(rows)}", *means, format_ratio(min(ratios[0]))])
+        if ratios := _ratios(rows, pass_name):
+            means = [_mean(_ratios(rows, pass_name, peers)) for peers in fields.values()]
+            cells.append([group, pass_name, f"{len(ratios)} of {len(rows)}", *means, format_ratio(min(ratios))])
     columns = ["group", "pass", "cases", *fields, "worst case"]
     return Table(f"Geometric means of the ratios of {time_name(report)}", columns, cells)
+
+
+def _ratios(rows: list[Row], pass_name: str, among: list[str] | None = None) -> list[float]:
+    return [ratio for row in rows if (ratio := row.ratio(pass_name, among=among))]
+
+
+def _mean(ratios: list[float]) -> str:
+    return format_ratio(statistics.geometric_mean(ratios)) if ratios else ""
 
 
 def _tables(report: Report, key: str) -> Iterator[Table]:
@@ -95,7 +88,7 @@ def _tables(report: Report, key: str) -> Iterator[Table]:
         columns = ["case", *names, "ratio"]
         cells = []
         for row in rows:
-            ratio = row.ratio(pass_name, "ms" if key == "rate" else key)
+            ratio = row.ratio(pass_name, key)
             cells.append([row.name, *(_cell(row, name, pass_name, key) for name in names), format_ratio(ratio)])
             if key == "ms":
                 cells[-1].append(_cell(row, OURS, pass_name, "rate"))
@@ -105,11 +98,11 @@ def _tables(report: Report, key: str) -> Iterator[Table]:
 
 def _own_costs(report: Report) -> Table:
     keys = list(COSTS) if report.is_gpu else ["peak_mib"]
-    cells = [
-        [row.name, result.kernel, *(" / ".join(_cell(row, OURS, name, key) for name in row.work) for key in keys)]
-        for row in report.rows
-        if (result := row.results[OURS]).status == Status.OK
-    ]
+    cells = []
+    for row in report.rows:
+        if (result := row.results[OURS]).status == Status.OK:
+            costs = [" / ".join(_cell(row, OURS, pass_name, key) for pass_name in row.work) for key in keys]
+            cells.append([row.name, result.kernel, *costs])
     return Table(f"{OURS}'s calls, by pass", ["case", "kernel", *(COSTS[key] for key in keys)], cells)
 
 
@@ -129,10 +122,10 @@ def _notes(report: Report, list_cases: bool) -> list[str]:
         for name, result in row.results.items():
             if result.status != Status.OK:
                 cases[name, result.status, result.reason].append(row.name)
-    notes = [
-        f"{name}, {status} on {'; '.join(names) if list_cases or len(names) < 3 else f'{len(names)} cases'}: {reason}"
-        for (name, status, reason), names in sorted(cases.items())
-    ]
+    notes = []
+    for (name, status, reason), names in sorted(cases.items()):
+        where = "; ".join(names) if list_cases or len(names) < 3 else f"{len(names)} cases"
+        notes.append(f"{name}, {status} on {where}: {reason}")
     if len(report.rows) < report.planned:
         notes.append(f"The run stopped after {len(report.rows)} of {report.planned} cases.")
     return notes

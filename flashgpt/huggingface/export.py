@@ -5,13 +5,14 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from flashgpt.atomic import atomic_folder
-from flashgpt.config.schema import ExportConfig
+from flashgpt.config.inference import ExportConfig
 from flashgpt.errors import UserError
 from flashgpt.huggingface.configs import config_for_transformers
 from flashgpt.huggingface.library import quiet_transformers
 from flashgpt.huggingface.tokenizer import tokenizer_for_transformers
 from flashgpt.huggingface.weights import copy_weights
-from flashgpt.terminal import make_console, printable
+from flashgpt.outputs import named_folder
+from flashgpt.terminal import make_console
 from flashgpt.trained import Trained, open_trained
 
 
@@ -34,12 +35,12 @@ def export(config: ExportConfig) -> None:
             tokenizer.save_pretrained(partial)
     except SafetensorError as error:
         raise UserError(f"cannot write '{folder}': {error}") from error
-    make_console().print(printable(f"Wrote {folder}, a {type(model).__name__}"))
+    make_console().print(f"Wrote {folder}, a {type(model).__name__}")
 
 
 def _destination(config: ExportConfig, trained: Trained) -> Path:
-    if config.out_dir:
-        folder = Path(config.out_dir).expanduser()
+    if config.out_dir is not None:
+        folder = named_folder(config.out_dir)
     elif trained.checkpoint and trained.checkpoint.run_folder:
         folder = trained.checkpoint.run_folder / "huggingface"
     else:

@@ -7,7 +7,7 @@ from typing import Self
 from matplotlib.axes import Axes
 
 from flashgpt.errors import UserError
-from flashgpt.outputs import read_metrics, validation_losses
+from flashgpt.metrics import read_metrics, validation_losses
 from flashgpt.plotting import plot_by_step
 
 
@@ -23,6 +23,9 @@ class History:
         if not lines:
             raise UserError(f"'{folder}' records no steps")
         return cls([line["loss"] for line in lines], validation_losses(folder), lines[0]["step"])
+
+    def since(self, step: int) -> list[float]:
+        return self.losses[step - self.first_step :]
 
     def draw(self, axes: Axes, color: str, label: str, val_label: str | None = None) -> None:
         plot_by_step(axes, self.losses, self.first_step, color=color, linewidth=1, alpha=0.55, label=label)

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TextIO
 
 import wandb
 from rich.console import Console
@@ -12,9 +13,9 @@ from flashgpt.checkpoint import Checkpoint, saved_steps
 from flashgpt.config.inherit import NOT_INHERITED
 from flashgpt.config.values import differences, flatten
 from flashgpt.inference.sample import continue_prompt
-from flashgpt.outputs import METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
+from flashgpt.outputs import LOSS_PICTURE, METRICS_FILE, SAMPLE_FILE, TRACE_FILE, to_json
 from flashgpt.plotting import BLUE, picture
-from flashgpt.terminal import make_console, printable
+from flashgpt.terminal import make_console
 from flashgpt.tracking import Tracker, track
 from flashgpt.trained import open_trained
 from flashgpt.training.facts import RunFacts, describe_kernel, describe_model
@@ -40,8 +41,7 @@ class Reporter:
         shown = show_progress(records, self.console, self.trainer.config.train.steps, self.trainer.tokens_per_step)
         with closing(shown), (self.folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1) as metrics:
             for record in shown:
-                print(to_json(figures := record.figures()), file=metrics)
-                self.tracker.send(lambda run: run.log(figures))
+                self._log(record.figures(), metrics)
                 yield record
 
     def finish(self) -> None:
@@ -52,10 +52,14 @@ class Reporter:
         step, loss = min(history.val_losses.items(), key=lambda item: item[1])
         unsaved = "" if step in saved_steps(self.folder) else " (not saved: see train.checkpoint_every)"
         self.console.print(f"Best validation loss {loss:.4f}, at step {step}{unsaved}")
-        self.console.print(printable(f"Wrote {self.folder}"))
+        self.console.print(f"Wrote {self.folder}")
+
+    def _log(self, figures: dict[str, float], metrics: TextIO) -> None:
+        print(to_json(figures), file=metrics)
+        self.tracker.send(lambda run: run.log(figures))
 
     def _draw_losses(self, history: History) -> None:
-        path, hardware = self.folder / "loss.png", self.trainer.hardware
+        path, hardware = self.folder / LOSS_PICTURE, self.trainer.hardware
         with picture(path, 8, 4.5) as figure:
             axes = figure.subplots()
             history.draw(axes, BLUE, "training", "validation")
@@ -70,7 +74,7 @@ class Reporter:
         (self.folder / SAMPLE_FILE).write_text(text, encoding="utf-8")
         self.tracker.send(lambda run: run.summary.update({"sample": text}))
         self.console.print("\nSample:", style="bold")
-        self.console.print(printable(text), end="\n\n")
+        self.console.print(text, end="\n\n")
 
 
 @contextmanager
@@ -79,11 +83,11 @@ def report(trainer: Trainer, folder: Path, resumed: Checkpoint | None, peak_flop
     ranks = f" x {world.size} ({config.train.parallel})" if world.is_distributed else ""
     kernel = describe_kernel(trainer.kernel)
     console.print(f"{facts.device}{ranks}, {facts.precision}, attention kernel {kernel}", style="bold")
-    console.print(printable(f"{describe_model(config, facts.parameters)}\n{facts.corpus}"))
+    console.print(f"{describe_model(config, facts.parameters)}\n{facts.corpus}")
     if resumed:
         changed = differences(flatten(asdict(resumed.config)), flatten(asdict(config.anchored())))
         phrases = [phrase for key, phrase in changed.items() if key not in NOT_INHERITED]
-        console.print(printable("; ".join([f"Resuming after step {resumed.step}", *phrases])))
+        console.print("; ".join([f"Resuming after step {resumed.step}", *phrases]))
 
     recorded = {"kernel": trainer.kernel, "ranks": world.size, "peak_flops": peak_flops, **asdict(facts)}
     run_id = record_launch(folder, recorded)
