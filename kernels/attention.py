@@ -8,7 +8,7 @@ from torch import Tensor
 from flashgpt.kernels import autograd, passes
 from flashgpt.kernels.arguments import build_problem, with_axes
 from flashgpt.kernels.backends import naive, sdpa
-from flashgpt.kernels.backends.dropout import draw_seed
+from flashgpt.kernels.backends.dropout import with_seed
 from flashgpt.kernels.checks import as_flag
 from flashgpt.kernels.problem import Problem
 from flashgpt.kernels.runtime import TRITON_INSTALLED
@@ -89,8 +89,7 @@ def attention(
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, kv_starts, kv_lengths, deterministic, block_size,
     )  # fmt: skip
     backend = choose_backend(backend, problem, as_flag("return_lse", return_lse))
-    if problem.dropout > 0:
-        problem = problem._replace(seed=draw_seed(q.device))
+    problem = with_seed(problem)
 
     if backend == "sdpa":
         return with_axes(q.ndim, sdpa.attend(problem))

@@ -1,5 +1,6 @@
 """The two passes of `tiled` and `triton` as operators, each of which takes a flattened `Problem`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.autograd.function import once_differentiable
 from flashgpt.kernels import passes
 from flashgpt.kernels.operators import define_operator
 from flashgpt.kernels.problem import TENSOR_FIELDS, Gradients, Problem, empty_in_order_of
+from flashgpt.kernels.runtime import is_plain_eager
+from flashgpt.kernels.shortcuts import Backward, note_backward
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -25,7 +28,10 @@ _DIFFERENTIABLE = 5  # a problem begins with q, k, v, bias and sinks
 
 def attend(backend: str, problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, both differentiable."""
-    return _attention(*problem, backend)
+    out, lse = _attention(*problem, backend)
+    if is_plain_eager():
+        note_backward(Backward(functools.partial(_three_gradients, backend, problem[3:]), problem[:3], out))
+    return out, lse
 
 
 def attend_fused(qkv: Tensor, backend: str, problem: Problem) -> Tensor:
@@ -44,6 +50,11 @@ def differentiate(
 ) -> Gradients:
     dq, dk, dv, dbias, delta = _attention_backward(out, lse, dout, dlse, bias_grad, backend, *problem)
     return Gradients(dq, dk, dv, dbias if bias_grad else None, delta)
+
+
+def _three_gradients(backend: str, settings: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+    out, lse, q, k, v, dout = tensors
+    return differentiate(backend, Problem(q, k, v, *settings), out, lse, dout, None, bias_grad=False)[:3]
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
@@ -66,15 +77,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _input_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _restore(ctx: Any) -> tuple[str, Problem, Tensor, Tensor]:
     out, lse, *tensors = ctx.saved_tensors
     *settings, backend = ctx.settings
-    problem = Problem(*tensors, *settings)
+    return backend, Problem(*tensors, *settings), out, lse
+
+
+def _input_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    backend, problem, out, lse = _restore(ctx)
     _, _, _, bias_grad, sinks_grad, *others = ctx.needs_input_grad
     if dout is None:
         dout = torch.zeros_like(out)
     dq, dk, dv, dbias, delta = differentiate(backend, problem, out, lse, dout, dlse, bias_grad)
-    dsinks = passes.sinks_gradient(problem.sinks, lse, delta) if sinks_grad and problem.sinks is not None else None
+    dsinks = passes.sinks_gradient(problem, lse, delta) if sinks_grad else None
     return dq, dk, dv, dbias, dsinks, *[None] * len(others)
 
 
@@ -96,18 +111,18 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, sinks: Tensor | None, backend: str, problem: Problem) -> Tensor:
         out, lse = passes.forward(backend, problem)
-        ctx.save_for_backward(qkv, out, lse, *problem[:TENSOR_FIELDS])
-        ctx.settings, ctx.backend = problem[TENSOR_FIELDS:], backend
+        _save(ctx, (*problem, backend), (out, lse))
+        ctx.set_materialize_grads(True)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, out, lse, *tensors = ctx.saved_tensors
-        problem, dqkv = Problem(*tensors, *ctx.settings), empty_in_order_of(qkv, qkv.shape[3])
-        parts = dqkv.split([x.shape[1] for x in problem[:3]], dim=1)
-        delta = passes.backward(ctx.backend, problem, out, lse, dout, None, False, into=parts).delta
-        return dqkv, None if problem.sinks is None else passes.sinks_gradient(problem.sinks, lse, delta), None, None
+        backend, problem, out, lse = _restore(ctx)
+        heads = [x.shape[1] for x in problem[:3]]
+        dqkv = empty_in_order_of(problem.q, problem.q.shape[3], sum(heads))
+        delta = passes.backward(backend, problem, out, lse, dout, None, False, into=dqkv.split(heads, dim=1)).delta
+        return dqkv, passes.sinks_gradient(problem, lse, delta), None, None
 
 
 _attention = define_operator(

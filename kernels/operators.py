@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flashgpt.kernels.runtime import is_plain_eager, needs_autograd
+from flashgpt.kernels.runtime import eager_apply, is_plain_eager, needs_autograd
 
 
 def define_operator(
@@ -46,16 +46,15 @@ def define_operator(
     if not writes:
         registered.register_autograd(backward, setup_context=save)
         registered.register_vmap(one_at_a_time)
-    # Each argument that autograd sees costs time, and so does `Function.apply`, which only adds to this `apply` what
-    # `torch.func` needs.
-    eager: Any = super(torch.autograd.Function, _function(name, forward=compute_and_save, backward=backward))
+    apply_eagerly = eager_apply(_function(name, forward=compute_and_save, backward=backward))
     # `torch.func` takes only this form of Function, which is the slower one, and not an operator's own autograd.
     transformable = _function(name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward)
 
     def call(*inputs: Any) -> Any:
         tensors = inputs[:operands]
         if is_plain_eager(*tensors):
-            return eager.apply(*tensors, inputs[operands:]) if needs_autograd(*tensors) else compute(*inputs)
+            # Each argument that autograd sees costs time, so the others go as one.
+            return apply_eagerly(*tensors, inputs[operands:]) if needs_autograd(*tensors) else compute(*inputs)
         if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
             return transformable.apply(*inputs)
         return registered(*inputs)

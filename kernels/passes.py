@@ -46,9 +46,11 @@ def backward(
     return gradients
 
 
-def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def sinks_gradient(problem: Problem, lse: Tensor, delta: Tensor) -> Tensor | None:
     """A sink is a score like any other, with a value of zero."""
-    terms = -torch.exp(sinks[:, None] - lse) * delta
+    if problem.sinks is None:
+        return None
+    terms = -torch.exp(problem.sinks[:, None] - lse) * delta
     return terms.masked_fill(lse == -math.inf, 0).sum(dim=(0, 2))
 
 

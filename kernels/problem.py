@@ -75,9 +75,10 @@ class Gradients(NamedTuple):
     delta: Tensor  # sum(out * dout) - dlse for each query, from which the gradient of the sinks follows
 
 
-def empty_in_order_of(x: Tensor, dim: int) -> Tensor:
+def empty_in_order_of(x: Tensor, dim: int, heads: int | None = None) -> Tensor:
     """Like `x` with `dim` features. Heads stay inside tokens if they are in `x`, so that merging them needs no copy."""
-    batch, heads, length, _ = x.shape
+    batch, own_heads, length, _ = x.shape
+    heads = heads or own_heads
     if x.stride(1) < x.stride(2):
         return x.new_empty_strided((batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1))
     return x.new_empty((batch, heads, length, dim))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -35,8 +36,18 @@ def is_free_to_read(x: Tensor) -> bool:
     return x.is_cpu and is_plain_eager(x)
 
 
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd Function for plain eager calls, without the slow part that `torch.func` needs."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
+def carries_tangents() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def needs_autograd(*tensors: Tensor | None) -> bool:
-    if torch.autograd.forward_ad._current_level >= 0:  # so that a tangent is refused, and not dropped
+    if carries_tangents():  # so that a tangent is refused, and not dropped
         return True
     if torch.is_grad_enabled():
         for x in tensors:

@@ -1,20 +1,21 @@
 """Lets a call that is laid out like an earlier one go straight to that one's launches.
 
-Decoding is a stream of such calls, and checking their arguments takes longer than their kernels run. The first call
-leaves a trail of its steps. If those read nothing but its arguments and each other's results, later calls just repeat
-them. Whatever PyTorch makes on the way, such as a copy or a seed, therefore rules a shortcut out.
+Checking the arguments and finding the kernels takes longer than short kernels run. So the first call leaves a trail of
+its steps. If those read nothing but its arguments and each other's results, later calls just repeat them. Whatever
+PyTorch makes on the way, such as a copy or a seed, therefore rules a shortcut out.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from flashgpt.kernels.runtime import dot_precision, is_plain_eager, needs_autograd
+from flashgpt.kernels.runtime import carries_tangents, dot_precision, eager_apply, is_plain_eager, needs_autograd
 
 MOST_LAYOUTS = 512  # that are remembered
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,44 +23,62 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Step(NamedTuple):
     run: Callable[[list[Any]], None]
-    tensors: Sequence[Any]
-    fills: Sequence[Tensor] = ()  # those of them that are new
-    by_address: bool = True  # how `run` takes them
+    inputs: Sequence[Any]  # tensors in a trail, and their places in a shortcut
+    by_address: bool  # whether `run` takes them as addresses
 
 
-_trail: ContextVar[list[Step] | None] = ContextVar("trail", default=None)
+class Backward(NamedTuple):
+    """`run(*filled, *inputs, dout)` gives the gradients of `inputs`, given that of `output`."""
+
+    run: Callable[..., Any]
+    inputs: Sequence[Tensor]
+    output: Tensor
 
 
-def note_launches(run: Callable[[list[int]], None], tensors: Sequence[Any], fills: Sequence[Any]) -> None:
-    """Say that `run` has been given the addresses of those `tensors` that are not None."""
+@dataclass
+class Trail:
+    steps: list[Step] = field(default_factory=list)
+    filled: list[Tensor] = field(default_factory=list)  # the new tensors that the steps write
+    backward: Backward | None = None
+
+
+_trail: ContextVar[Trail | None] = ContextVar("trail", default=None)
+
+
+def note_launches(run: Callable[[list[int]], None], tensors: Sequence[Tensor], fills: Sequence[Any]) -> None:
+    """Say that `run` has been given the addresses of `tensors`. `fills` are the new ones, or None."""
     if (trail := _trail.get()) is not None:
-        trail.append(Step(run, [x for x in tensors if x is not None], [x for x in fills if x is not None]))
+        trail.steps.append(Step(run, tensors, by_address=True))
+        trail.filled += [x for x in fills if x is not None]
+
+
+def note_backward(backward: Backward) -> None:
+    """Only with this can a call that needs gradients take a shortcut."""
+    if (trail := _trail.get()) is not None:
+        trail.backward = backward
 
 
 def check_each_time(check: Callable[[list[Any]], None], arguments: Sequence[Tensor | None]) -> None:
     """Run a check of the values in some arguments, now and in every shortcut."""
     check(list(arguments))
     if (trail := _trail.get()) is not None:
-        trail.append(Step(check, arguments, by_address=False))
+        trail.steps.append(Step(check, arguments, by_address=False))
 
 
-def layouts_of(values: Sequence[Any]) -> tuple[list[int], tuple[Hashable, ...]]:
-    """The addresses of the tensors among `values`, and all else about `values` that a launch can depend on."""
-    addresses: list[int] = []
-    layouts = []
-    for x in values:
-        if x is not None and isinstance(x, Tensor):
-            addresses.append(address := x.data_ptr())
-            # Two tensors at one address cannot be told apart, so what was learnt serves only where they are again.
-            x = x.shape, x.stride(), x.dtype, x.device, address % 16, addresses.index(address)
-        layouts.append(x)
-    return addresses, tuple(layouts)
+def layouts_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[Hashable]]:
+    """Their addresses, and all else about them that a launch can depend on."""
+    addresses = [x.data_ptr() for x in tensors]
+    # Two tensors at one address cannot be told apart, so what was learnt serves only where they are again.
+    return addresses, [
+        (x.shape, x.stride(), x.dtype, x.get_device(), address % 16, addresses.index(address))
+        for x, address in zip(tensors, addresses, strict=True)
+    ]
 
 
 class Shortcut:
-    def __init__(self, trail: list[Step], arguments: list[Tensor], result: Any) -> None:
+    def __init__(self, trail: Trail, arguments: list[Tensor], result: Any) -> None:
         """Raises ValueError if a step uses, or the result is, a tensor that no step has made."""
-        new = {x.data_ptr(): x for step in trail for x in step.fills}
+        new = {x.data_ptr(): x for x in trail.filled}
         results = [result] if isinstance(result, Tensor) else result
         self.results = [list(new).index(x.data_ptr()) for x in results]
         new |= {x.data_ptr(): x for x in results}  # as the caller views them
@@ -68,17 +87,47 @@ class Shortcut:
         addresses = [*(x.data_ptr() for x in arguments), *new]
         identities = [id(x) for x in (*arguments, None)]
         self.steps = []
-        for run, tensors, _, by_address in trail:
+        for run, tensors, by_address in trail.steps:
             places = [addresses.index(x.data_ptr()) if by_address else identities.index(id(x)) for x in tensors]
-            self.steps.append((run, places, by_address))
+            self.steps.append(Step(run, places, by_address))
 
-    def take(self, arguments: list[Tensor], addresses: list[int]) -> Any:
-        new = [arguments[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self.layouts]
+        self.backward = None
+        if needs_autograd(*results):
+            backward = trail.backward
+            if backward is None or backward.output is not result or [*map(id, backward.inputs)] != identities[:-1]:
+                raise ValueError("no backward pass fits the call")
+            self.backward = with_shortcuts(backward.run)
+
+    def take(self, arguments: Sequence[Tensor], addresses: list[int]) -> Any:
+        if self.backward is not None:
+            return _apply_differentiable(self, addresses, *arguments)
+        new = self.fill(arguments, addresses)
+        return new[self.results[0]] if len(self.results) == 1 else tuple([new[place] for place in self.results])
+
+    def fill(self, arguments: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        allocate = arguments[0].new_empty_strided
+        new = [allocate(shape, strides, dtype=dtype) for shape, strides, dtype in self.layouts]
         addresses += [x.data_ptr() for x in new]
         for run, places, by_address in self.steps:
             known = addresses if by_address else [*arguments, None]
             run([known[place] for place in places])
-        return new[self.results[0]] if len(self.results) == 1 else tuple(new[place] for place in self.results)
+        return new
+
+
+class Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shortcut: Shortcut, addresses: list[int], *arguments: Tensor) -> Tensor:
+        new = shortcut.fill(arguments, addresses)
+        ctx.save_for_backward(*new, *arguments)  # in the whole way's order, which activation checkpointing relies on
+        ctx.run = shortcut.backward
+        return new[shortcut.results[0]]
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.run(*ctx.saved_tensors, dout)
+
+
+_apply_differentiable = eager_apply(Differentiable)
 
 
 def with_shortcuts(function: Function) -> Function:
@@ -86,8 +135,7 @@ def with_shortcuts(function: Function) -> Function:
     shortcuts: dict[Hashable, Shortcut | None] = {}
 
     def learn(key: Hashable, tensors: list[Tensor], arguments: Any, keywords: Any) -> Any:
-        trail: list[Step] = []
-        _trail.set(trail)
+        _trail.set(trail := Trail())
         result = function(*arguments, **keywords)
         if len(shortcuts) >= MOST_LAYOUTS:
             shortcuts.clear()
@@ -99,30 +147,31 @@ def with_shortcuts(function: Function) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         values = *arguments, *keywords.values()
-        if tensors := _tensors_for_inference(values):
-            addresses, layouts = layouts_of(values)
-            autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-            key = layouts, *map(type, values), *keywords, autocast, dot_precision(tensors[0].dtype, on_nvidia=True)
-            try:
-                shortcut = shortcuts.get(key)
-            except TypeError:  # an argument cannot be hashed
-                return function(*arguments, **keywords)
-            if shortcut is not None:
-                return shortcut.take(tensors, addresses)
-            if key not in shortcuts:
-                return copy_context().run(learn, key, tensors, arguments, keywords)
-        return function(*arguments, **keywords)
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        if not (tensors and is_plain_eager(*tensors) and _is_current(tensors[0])) or carries_tangents():
+            return function(*arguments, **keywords)
+        addresses, layouts = layouts_of(tensors)
+        others = [Tensor if isinstance(x, Tensor) else (x, type(x)) for x in values]
+        key: Any = *layouts, *others, *keywords, *_surroundings(tensors)
+        try:
+            shortcut = shortcuts.get(key)
+        except TypeError:  # an argument cannot be hashed
+            return function(*arguments, **keywords)
+        if shortcut is not None:
+            return shortcut.take(tensors, addresses)
+        if key in shortcuts:
+            return function(*arguments, **keywords)
+        return copy_context().run(learn, key, tensors, arguments, keywords)
 
     return cast(Function, call)
 
 
-def _tensors_for_inference(values: Sequence[Any]) -> list[Tensor]:
-    """The tensors among `values`, if this is a plain call on the current GPU that needs no gradient."""
-    if not (values and isinstance(values[0], Tensor)) or needs_autograd(values[0]):
-        return []
-    tensors = [x for x in values if isinstance(x, Tensor)]
-    return tensors if is_plain_eager(*tensors) and not needs_autograd(*tensors) and _is_current(tensors[0]) else []
-
-
 def _is_current(x: Tensor) -> bool:
     return x.is_cuda and x.get_device() == torch.cuda.current_device()
+
+
+def _surroundings(tensors: list[Tensor]) -> tuple[Hashable, ...]:
+    """The settings of PyTorch that a call follows."""
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    precision = dot_precision(tensors[0].dtype, on_nvidia=True)
+    return needs_autograd(*tensors), autocast, precision, torch.are_deterministic_algorithms_enabled()

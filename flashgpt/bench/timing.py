@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from flashgpt.bench.results import Samples
-from flashgpt.hardware import Hardware
+from flashgpt.hardware import Hardware, cpu_peak_bytes
 
 REST_MS = 1.0  # the least that the GPU spins before a timed call
 CYCLES_PER_MS = 2_000_000  # a slower clock only spins for longer
@@ -21,7 +21,7 @@ class Stopwatch:
     def __init__(self, call: Callable[[], object], hardware: Hardware) -> None:
         self.call, self.hardware = call, hardware
         start = hardware.clock()
-        self.peak_bytes = self._measure_gpu_memory() if hardware.is_gpu else self._measure_cpu_memory()
+        self.peak_bytes = self._measure_gpu_memory() if hardware.is_gpu else cpu_peak_bytes(call)
         self.call_ms = 1e3 * (hardware.clock() - start)
         self.gpu_ms = math.inf  # until the first turn
 
@@ -69,11 +69,3 @@ class Stopwatch:
         held = torch.cuda.memory_allocated(self.hardware.device)
         self.call()
         return self.hardware.peak_memory() - held
-
-    def _measure_cpu_memory(self) -> int:
-        """The CPU's allocator keeps no statistics, but tells the profiler of each allocation and release."""
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.call()
-        assert profile.kineto_results is not None
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)

@@ -75,7 +75,6 @@ def _serve(pipe: Connection, hardware: Hardware) -> None:
     """Between calls it sleeps on the pipe, and takes nothing from the worker that is timing."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     warnings.simplefilter("ignore")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     if hardware.is_gpu:  # every core has a worker already
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         torch.set_num_threads(1)

@@ -34,9 +34,11 @@ def flash_attn_func(
     """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
-    out, lse = attention(heads_first("q", q), heads_first("k", k), heads_first("v", v), return_lse=True, **options)
-    out = out.transpose(1, 2).contiguous()
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
+    if not return_attn_probs:
+        return attention(q, k, v, **options).transpose(1, 2).contiguous()
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return out.transpose(1, 2).contiguous(), lse, out.new_empty(0)
 
 
 def flash_attn_qkvpacked_func(

@@ -9,7 +9,7 @@ from flashgpt.kernels import autograd
 from flashgpt.kernels.arguments import build_problem
 from flashgpt.kernels.attention import attention, choose_backend
 from flashgpt.kernels.backends.batches import split
-from flashgpt.kernels.backends.dropout import draw_seed
+from flashgpt.kernels.backends.dropout import with_seed
 from flashgpt.kernels.backends.tile import Tile
 from flashgpt.kernels.checks import FLOATS, as_flag, as_integer, check_tensor
 from flashgpt.kernels.problem import Problem
@@ -67,8 +67,7 @@ def fused_attention(qkv: Tensor, key_heads: int, *, backend: str = "auto", **opt
         (qkv,) = follow_autocast(qkv)
         problem = build_problem(*split_heads(qkv.detach(), key_heads), **options)
         if (chosen := choose_backend(backend, problem)) in ("tiled", "triton"):
-            seed = draw_seed(qkv.device) if problem.dropout > 0 else None
-            return autograd.attend_fused(qkv, chosen, problem._replace(seed=seed))
+            return autograd.attend_fused(qkv, chosen, with_seed(problem))
     return attention(*split_heads(qkv, key_heads), backend=backend, **options)
 
 

@@ -7,9 +7,15 @@ All arithmetic wraps around in int32.
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.problem import Problem
+
 
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+
+
+def with_seed(problem: Problem) -> Problem:
+    return problem._replace(seed=draw_seed(problem.q.device)) if problem.dropout > 0 else problem
 
 
 def keep_mask(seed: Tensor, rate: float, batch: int, heads: int, i: Tensor, j: Tensor) -> Tensor:

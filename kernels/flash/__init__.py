@@ -46,10 +46,10 @@ def backward(
         family = family_of(problem, platform, out, dq, dk, dv)
         family.differentiate(problem, platform, out, dout, statistics, (dq, dk, dv))
         if dbias is not None:
-            portable.bias_gradient(problem, platform, dout, statistics, dbias)
+            family.bias_gradient(problem, platform, dout, statistics, dbias)
 
     tensors = (*problem[:TENSOR_FIELDS], out, lse, dout, dlse, dq, dk, dv, dbias, delta)
-    replay(run_pass, tensors, (backward, settings_of(problem)))
+    replay(run_pass, tensors, (backward, settings_of(problem)), fills=gradients)
     if dbias is not None and gradients.dbias is not None and dbias is not gradients.dbias:
         gradients.dbias.copy_(dbias.sum_to_size(gradients.dbias.shape))
 

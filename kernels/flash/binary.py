@@ -34,7 +34,7 @@ class MapTemplate:
     encoding: Any  # what the compiler chose for it
 
 
-@functools.lru_cache(maxsize=4096)  # PyTorch's allocator hands out the same addresses step after step
+@functools.lru_cache(maxsize=4096)
 def encode(template: MapTemplate, address: int) -> list[Any]:
     """The tensor map, then its sizes and its strides."""
     torch.cuda.set_device(torch.cuda.current_device())  # encoding needs a context, which a new thread lacks
@@ -73,10 +73,14 @@ class Launch:
             kinds.append(kind)
         self.binary = _with_signature(binary, tuple(kinds))
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        binary, values = self.binary, self.values.copy()
+    def values_at(self, addresses: Sequence[int]) -> list[Any]:
+        values = self.values.copy()
         for place, index, template in self.open:
             values[place] = addresses[index] if template is None else encode(template, addresses[index])[0]
+        return values
+
+    def start(self, stream: int, values: list[Any]) -> None:
+        binary = self.binary
         binary.run(self.programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *values)
 
 

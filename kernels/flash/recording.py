@@ -4,6 +4,7 @@ A pass is a function that touches the GPU only through `launch`, `scratch` and `
 those take notes and start nothing.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -107,13 +108,17 @@ class Recording:
         self.device, self.current_stream = device, triton.runtime.driver.active.get_current_stream
 
     def play(self, addresses: list[int]) -> None:
-        if self.places:
-            memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-            homes = *addresses, memory.data_ptr()
-            addresses = addresses + [homes[home] + offset for home, offset in self.places]
+        memory = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
         stream = self.current_stream(self.device.index)
-        for start in self.launches:
-            start(addresses, stream)
+        for start, values in arguments_at(self, *addresses, 0 if memory is None else memory.data_ptr()):
+            start(stream, values)
+
+
+@functools.lru_cache(maxsize=1024)  # PyTorch's allocator hands out the same addresses step after step
+def arguments_at(recording: Recording, *homes: int) -> list[tuple[Any, list[Any]]]:
+    """Given the addresses of the pass's tensors, and then that of its scratch memory."""
+    addresses = [*homes[:-1], *(homes[home] + offset for home, offset in recording.places)]
+    return [(each.start, each.values_at(addresses)) for each in recording.launches]
 
 
 _recordings: dict[Hashable, Recording] = {}
@@ -133,10 +138,11 @@ def replay(run_pass: Callable[[], None], tensors: Sequence[Any], settings: Hasha
             replay(run_pass, tensors, settings, fills)
         return
 
-    addresses, layouts = layouts_of(tensors)
-    if (recording := _recordings.get(key := (settings, layouts))) is None:
+    present = [x for x in tensors if x is not None]
+    addresses, layouts = layouts_of(present)
+    if (recording := _recordings.get(key := (settings, *layouts, *[x is None for x in tensors]))) is None:
         if len(_recordings) >= MOST_LAYOUTS:
             _recordings.clear()
         recording = _recordings[key] = copy_context().run(Recording, run_pass, device, addresses)
     recording.play(addresses)
-    note_launches(recording.play, tensors, fills)
+    note_launches(recording.play, present, fills)

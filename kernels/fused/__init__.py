@@ -8,10 +8,17 @@ from torch import Tensor
 
 from flashgpt.kernels.runtime import TRITON_INSTALLED, is_interpreted, is_plain_eager
 
+LARGE_ACTIVATION = 2**23  # entries
+
 
 def can_fuse(x: Tensor) -> bool:
     """A compiler or a tracer gets the plain version, and so does float64, which serves as the reference."""
     return x.is_cuda and TRITON_INSTALLED and is_plain_eager(x) and x.itemsize <= 4 and not is_interpreted()
+
+
+def saves_memory(x: Tensor) -> bool:
+    """Whether the residual stream is so large that keeping less of a block is worth a few percent of its time."""
+    return x.numel() >= LARGE_ACTIVATION
 
 
 def suits_hopper(weight: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from flashgpt.kernels.fused import suits_hopper
+from flashgpt.kernels.fused import saves_memory, suits_hopper
 from flashgpt.kernels.fused.linear import linear, parameter_gradients, trains_mixed
 from flashgpt.kernels.runtime import follow_autocast
 
@@ -28,7 +28,7 @@ def plain_gelu_mlp(
 
 
 class FusedGeluMLP(torch.autograd.Function):
-    """It keeps only GELU's input. The backward pass makes its result again, in the epilogue that needs its slope."""
+    """It keeps GELU's result and its slope or, to save memory, only its input, from which an epilogue makes both."""
 
     @staticmethod
     def forward(
@@ -43,18 +43,22 @@ class FusedGeluMLP(torch.autograd.Function):
         from flashgpt.kernels.fused.mlp_kernel import gelu_of_product
 
         up, down = up.to(x.dtype), down.to(x.dtype)
-        inner, hidden = gelu_of_product(x, up, up_bias, approximate)
-        ctx.save_for_backward(x, up, down, inner)
+        keep_both = not saves_memory(x)
+        kept, hidden = gelu_of_product(x, up, up_bias, approximate, keep_slope=keep_both)
+        ctx.save_for_backward(x, up, down, kept, hidden if keep_both else None)
         ctx.approximate = approximate
         return F.linear(hidden, down, None if down_bias is None else down_bias.to(x.dtype))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        from flashgpt.kernels.fused.mlp_kernel import product_through_gelu
+        from flashgpt.kernels.fused.mlp_kernel import product_through_gelu, product_times_slope
 
-        x, up, down, inner = ctx.saved_tensors
-        dinner, hidden = product_through_gelu(dy, down, inner, ctx.approximate)
+        x, up, down, kept, hidden = ctx.saved_tensors
+        if hidden is None:
+            dinner, hidden = product_through_gelu(dy, down, kept, ctx.approximate)
+        else:
+            dinner = product_times_slope(dy, down, kept)
         down_gradients = parameter_gradients(hidden, dy, has_bias=ctx.needs_input_grad[4])
         del hidden
         up_gradients = parameter_gradients(x, dinner, has_bias=ctx.needs_input_grad[2])

@@ -30,12 +30,16 @@ def add_and_norm(
 
     With `may_fold`, applying the weight and the bias may be left to the linear layer that follows.
     """
-    if may_fold and trains_mixed(stream, weight) and stream.numel() >= FOLDING_ROWS * len(weight) ** 2:
+    if may_fold and trains_mixed(stream, weight) and folding_pays(stream):
         stream, values = FusedAddAndNorm.apply(stream, update, None, None, eps, center, dropout)
         return stream, Normed(values, weight, bias)
     run = FusedAddAndNorm.apply if fused.can_fuse(stream) else plain_add_and_norm
     stream, values = run(stream, update, weight, bias, eps, center, dropout)
     return stream, Normed(values)
+
+
+def folding_pays(stream: Tensor) -> bool:
+    return fused.saves_memory(stream) and stream.numel() >= FOLDING_ROWS * stream.shape[-1] ** 2
 
 
 def plain_add_and_norm(

@@ -32,6 +32,7 @@ from flashgpt.kernels.flash.platform import platform_of
 ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(128), gl.constexpr(64)
 STRIPS = gl.constexpr(2)
 SLOTS = gl.constexpr(5)  # with the warpgroups' own blocks, all of shared memory
+PROLOGUE_STEP = gl.constexpr(3)  # by then the last tile's stores have drained, so waiting for them holds nothing up
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the warpgroups
 
 
@@ -58,7 +59,7 @@ def multiply(
     """For each tile of `x @ weight` or, if `transposed`, of `x @ weight.T`, calls `epilogue(tile, strips, extras)`.
 
     It can read and write up to three `matrices` of the product's shape.
-    `prologue(tile)` comes before the tile's product, and can fetch what the epilogue will need.
+    `prologue(tile)` runs during the tile's product, and can fetch what the epilogue will need.
     """
     operands = describe(x, ROWS, DEPTH), describe(weight, *((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS)))
     maps = [describe(matrix, ROWS, COLUMNS) for matrix in matrices]
@@ -163,14 +164,19 @@ def compute_tiles(
         row, column = corner_of(out, gl.program_id(0) + count * gl.num_programs(0))
         own_blocks, own_barriers = (blocks[GROUP], blocks[GROUP + 2]), (barriers[GROUP], barriers[GROUP + 2])
         tile = Tile(row, column, matrices, own_blocks, own_barriers, count // 2)
-        if PROLOGUE is not None:
-            PROLOGUE(tile)
-        EPILOGUE(tile, multiply_tile(operands, count, GROUP, TRANSPOSED), extras)
+        EPILOGUE(tile, multiply_tile(operands, tile, count, GROUP, TRANSPOSED, PROLOGUE), extras)
     tma.store_wait(0)
 
 
 @gluon.jit
-def multiply_tile(operands: Channel, earlier: gl.tensor, GROUP: gl.constexpr, TRANSPOSED: gl.constexpr) -> gl.tuple:
+def multiply_tile(
+    operands: Channel,
+    tile: Tile,
+    earlier: gl.tensor,
+    GROUP: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    PROLOGUE: gl.constexpr,
+) -> gl.tuple:
     """The strips of the program's next tile."""
     steps = gl.cdiv(operands.sources[0].shape[1], DEPTH)
     first = earlier * steps
@@ -180,10 +186,19 @@ def multiply_tile(operands: Channel, earlier: gl.tensor, GROUP: gl.constexpr, TR
         sums = start_step(operands, count, sums, True, TRANSPOSED)
         warpgroup_mma_wait(STRIPS, deps=sums)
         release(operands, count - 1)
+        run_prologue(tile, count == first + PROLOGUE_STEP, PROLOGUE)
     barrier_arrive(TURN_BARRIERS + 1 - GROUP, 256)
+    run_prologue(tile, steps <= PROLOGUE_STEP, PROLOGUE)
     sums = warpgroup_mma_wait(0, deps=sums)
     release(operands, first + steps - 1)
     return sums
+
+
+@gluon.jit
+def run_prologue(tile: Tile, now: gl.tensor, PROLOGUE: gl.constexpr) -> None:
+    if PROLOGUE is not None:  # noqa: SIM102 (one condition is for the compiler, the other for the GPU)
+        if now:
+            PROLOGUE(tile)
 
 
 @gluon.jit

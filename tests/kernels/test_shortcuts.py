@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from flashgpt import attention
 from flashgpt.kernels import shortcuts
@@ -20,7 +21,7 @@ class Spy:
         self.whole_calls += 1
         x, out = self.prepare(x), torch.empty(2, 3)
         self.launches.append([x.data_ptr(), out.data_ptr()])
-        note_launches(self.launches.append, [x, None, out], [out])
+        note_launches(self.launches.append, [x, out], [out, None])
         return out.T
 
 
@@ -40,7 +41,7 @@ def test_a_like_call_repeats_the_launches_on_new_tensors(on_the_cpu):
 
 def test_any_difference_takes_the_whole_way(on_the_cpu):
     spy, x = Spy(), torch.zeros(4)
-    others = torch.zeros(5), torch.zeros(8)[::2], torch.zeros(5)[1:], x.int(), x.clone().requires_grad_()
+    others = torch.zeros(5), torch.zeros(8)[::2], torch.zeros(5)[1:], x.int()
     calls = [(x,), *((y,) for y in others), (x, 1), (x, True), (x, [1]), (x, [1]), (x, x), (x, x.clone())]
     for arguments in calls:
         spy.call(*arguments)
@@ -89,3 +90,34 @@ def test_attention_still_heeds_what_is_not_in_its_layouts():
     attention(*qkv, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
     with pytest.raises(ValueError, match="cu_seqlens_q"):
         attention(*qkv, cu_seqlens_q=offsets.add_(1), cu_seqlens_k=offsets)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "key_heads", "length"), [(4, 2, 300), (8, 1, 1024)])
+def test_training_calls_give_the_same_bits_either_way(heads, key_heads, length):
+    def gradients(function, qkv, dout):
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        out = function(*leaves, causal=True, window=(500, None))
+        return out, *torch.autograd.grad(out, leaves, dout)
+
+    for layout in ("contiguous", "contiguous", "contiguous", "heads_inside", "transposed", "transposed"):
+        qkv = make_qkv(2, heads, length, key_heads=key_heads)
+        dout = LAYOUTS[layout](torch.randn_like(qkv[0]))
+        actual, wanted = gradients(attention, qkv, dout), gradients(attention.__wrapped__, qkv, dout)
+        assert all(map(torch.equal, actual, wanted))
+    assert "Differentiable" in actual[0].grad_fn.name()
+
+
+@pytest.mark.gpu
+def test_a_checkpointed_call_may_take_the_shortcut_only_when_it_runs_again():
+    qkv = [x.requires_grad_() for x in make_qkv(1, 3, 333)]
+    outs = checkpoint(attention, *qkv, use_reentrant=False), attention.__wrapped__(*qkv)
+    assert all(map(torch.equal, *(torch.autograd.grad(out.sum(), qkv) for out in outs)))
+
+
+@pytest.mark.gpu
+def test_arguments_by_keyword_get_their_own_gradients():
+    q, k, v = qkv = [x.requires_grad_() for x in make_qkv(1, 3, 222)]
+    wanted = torch.autograd.grad(attention(q, k, v).sum(), qkv)
+    for _ in range(3):
+        assert all(map(torch.equal, torch.autograd.grad(attention(q, v=v, k=k).sum(), qkv), wanted))

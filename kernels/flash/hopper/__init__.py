@@ -3,21 +3,31 @@
 One warp feeds shared memory by TMA (`loader`); the warpgroups multiply asynchronously and do the softmax.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.delta import compute_delta
 from flashgpt.kernels.flash.gradients import Statistics
+from flashgpt.kernels.flash.hopper.bias_gradient import bias_gradient_kernel
 from flashgpt.kernels.flash.hopper.forward import forward_kernel
 from flashgpt.kernels.flash.hopper.key_gradient import key_gradient_kernel
 from flashgpt.kernels.flash.hopper.parts import in_parts
 from flashgpt.kernels.flash.hopper.query_gradient import query_gradient_kernel
 from flashgpt.kernels.flash.hopper.tensor_maps import is_addressable, tensor_map
-from flashgpt.kernels.flash.hopper.tiles import HopperTiles, backward_tiles, forward_tiles, full_matrix, workload_of
-from flashgpt.kernels.flash.launch import view
+from flashgpt.kernels.flash.hopper.tiles import (
+    HopperTiles,
+    backward_tiles,
+    bias_tiles,
+    forward_tiles,
+    full_matrix,
+    workload_of,
+)
+from flashgpt.kernels.flash.launch import cdiv, view
 from flashgpt.kernels.flash.platform import Platform
 from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.flash.rowwise import scale_into
@@ -82,6 +92,25 @@ def differentiate(
                 run(query_gradient_kernel, problem, platform, rules, tiles, statistics, maps)
     if dq_sum is not None:
         scale_into(dq, dq_sum, problem.scale)
+
+
+def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, dbias: Tensor) -> None:
+    work = workload_of(problem)
+    tiles = bias_tiles(work)
+    blocks = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.columns)))
+    has_one_band = not (problem.packed or problem.bounds_keys) and problem.mask is None
+    fills_gpu = 1 not in dbias.shape[2:] and blocks >= platform.processors
+    bias = problem.bias
+    assert bias is not None
+    if not (has_one_band and fills_gpu and work.dim <= 128 and all(map(is_addressable, (dout, bias, dbias)))):
+        portable.bias_gradient(problem, platform, dout, statistics, dbias)
+        return
+    maps = [tensor_map(x, tiles.rows, work.dim) for x in (problem.q, dout)]
+    maps += [tensor_map(x, tiles.columns, work.dim) for x in (problem.k, problem.v)]
+    maps += [tensor_map(x, 64, tiles.columns) for x in (bias, dbias)]
+    schedule, _ = schedule_tiles(problem, tiles.rows)
+    arguments = schedule, rules_of(problem), statistics, *maps, *dbias.shape[:2], tiles
+    launch(bias_gradient_kernel, platform.processors, *arguments, maxnreg=tiles.launch_registers)
 
 
 def input_maps(problem: Problem, inputs: Sequence[Tensor], dim: int, tiles: HopperTiles) -> list[Any]:

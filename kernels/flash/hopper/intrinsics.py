@@ -75,7 +75,7 @@ def unpack_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def compute_now(x: gl.tensor, count: gl.tensor) -> None:
-    """Have `x` computed while the tensor cores run. Left alone, ptxas moves the wait for them above that work.
+    """Have `x` computed while products or copies run. Left alone, ptxas moves the wait for them above that work.
 
     A loop that needs `x` stops it. The loop is never entered, since `count` is not negative.
     """

@@ -42,6 +42,7 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     score_step,
     skip_step,
     split_roles,
+    take_matrix,
     write_result,
 )
 from flashgpt.kernels.flash.launch import await_earlier_kernels
@@ -90,14 +91,8 @@ def differentiate_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, T
         for step in range(walk.edges, walk.steps):
             dq = take_step(context, task, statistics, dq, step, streamed + step, GROUP, TILES, False)
         free_operands(context, task, TILES)
-        write_result(
-            context,
-            task,
-            outlet,
-            finish_gradient(context.schedule, task.band, dq, context.rules.scale),
-            GROUP,
-            TILES,
-        )
+        dq = finish_gradient(context.schedule, task.band, dq, context.rules.scale)
+        write_result(context, task, outlet, dq, GROUP, TILES)
         end_task(context, task, TILES)
         release(context.mailbox, count)
         count, streamed = count + 1, streamed + walk.steps
@@ -142,8 +137,9 @@ def take_step(
     products = start_product(own[0], k, TILES)
     dp = start_product(own[1], v, TILES)
 
+    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     products = warpgroup_mma_wait(TILES.pieces, deps=[products])
-    scores, damping, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EDGE)
+    scores, damping, site = score_step(context, task, task.tile.head, step, products, matrix, TILES, EDGE)
     p = probabilities(context.rules, scores, offset[:, None]) * damping
     compute_now(p, streamed)
     dp = warpgroup_mma_wait(0, deps=[dp])

@@ -60,6 +60,8 @@ class HopperTiles:
     gives_dv: bool = True
     adds_dq: bool = False
     folds: bool = False  # the tensor cores subtract the log-sum-exp and delta
+    # The gradient of the bias
+    columns: int = 0  # of its blocks
 
     shares_hashes: ClassVar[bool] = True
 
@@ -162,6 +164,10 @@ def forward_tiles(work: Workload) -> HopperTiles:
         tiles = replace(tiles, step=64)
     tiles = replace(tiles, streams_matrix=work.streams_matrix, keeps_max=work.keeps_max, keeps_addresses=work.dim < 256)
     return trimmed(replace(tiles, checked=not (work.reads_matrix or work.streams_matrix)), work)
+
+
+def bias_tiles(work: Workload) -> HopperTiles:
+    return HopperTiles(step=64, stages=2, columns=128 if work.dim <= 64 else 64)
 
 
 def trimmed(tiles: HopperTiles, work: Workload) -> HopperTiles:

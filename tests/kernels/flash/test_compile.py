@@ -35,7 +35,8 @@ def compile_for(arch, *cases):
     assert not too_large
     for kernel in kernels if PLATFORMS[arch].is_hopper else ():
         assert not kernel["unset_registers"], kernel
-        if kernel["kernel"] in HOPPER_KERNELS:  # short of registers, ptxas waits after every product
+        if kernel["kernel"] in {*HOPPER_KERNELS, "hopper.bias_gradient_kernel"}:
+            # Short of registers, ptxas waits after every product.
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
         elif kernel["kernel"] != "portable.bias_gradient_kernel":  # see `portable_tiles`
             assert kernel["async_products"] == 0, kernel
@@ -59,6 +60,11 @@ def test_the_hopper_kernels_compile_and_fit_in_fp32(dim):
 def test_the_hopper_kernels_compile_with_every_option():
     kernels = compile_for("sm_90", {"dtype": "float16", "dim": 64, "length": 300, "on": EVERY_OPTION})
     assert {"hopper.forward_kernel", "plan.plan_kernel", "portable.bias_gradient_kernel"} <= kernels
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_hopper_kernels_compile_for_a_large_bias(dim):
+    assert "hopper.bias_gradient_kernel" in compile_for("sm_90", {"dtype": "bfloat16", "dim": dim, "on": ["bias"]})
 
 
 def test_the_hopper_kernels_compile_for_padding_with_no_edge():

@@ -12,6 +12,7 @@ if not ON_HOPPER:
 
 from flashgpt import attention
 from flashgpt.kernels.arguments import build_problem
+from flashgpt.kernels.flash import portable
 from flashgpt.kernels.flash.hopper.tiles import backward_tiles, forward_tiles, workload_of
 from tests.kernels.accuracy import assert_accurate, check_attention
 from tests.kernels.option_cases import OPTIONS, make_case
@@ -131,3 +132,21 @@ def test_a_fetched_bias_beside_a_mask():
     bias, mask = randn(3, 333, 400, dtype=BF16), randn(2, 1, 333, 400) > -0.5
     forward, _ = check(*make_qkv(2, 3, 333, 400), bias=bias, mask=mask)
     assert forward.streams_matrix
+
+
+@pytest.mark.parametrize(
+    ("shared", "dim", "dtype", "on"),
+    [
+        ((1, 6), 64, BF16, {"causal", "grouped", "dlse"}),
+        ((2, 1), 96, FP16, {"window", "bottom_right", "softcap"}),
+        ((1, 1), 24, BF16, {"dropout", "alibi", "sinks"}),
+        ((2, 6), 64, BF16, {"causal", "bottom_right"}),
+    ],
+    ids=["batch", "heads", "both", "neither"],
+)
+def test_a_large_bias_sums_its_gradient_over_what_shares_it(shared, dim, dtype, on, monkeypatch):
+    monkeypatch.setattr(portable, "bias_gradient", None)
+    case = make_case(on, dtype, dim, queries=1499, heads=6)
+    bias = randn(*shared, 1499, case["k"].shape[2], dtype=dtype)
+    bias[:, :, 7] = -math.inf
+    check(**case, bias=bias.masked_fill(randn(*bias.shape) > 1.5, -math.inf))

@@ -27,8 +27,9 @@ def compile_products():
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(product, "platform_of", lambda device: platform),
     ):
-        mlp_kernel.gelu_of_product(x, x, floats, "tanh")
-        mlp_kernel.gelu_of_product(x.half(), x.half(), None, "none")
+        mlp_kernel.gelu_of_product(x, x, floats, "tanh", keep_slope=False)
+        mlp_kernel.gelu_of_product(x.half(), x.half(), None, "none", keep_slope=True)
+        mlp_kernel.product_times_slope(x, x, x)
         mlp_kernel.product_through_gelu(x, x, x, "tanh")
         mlp_kernel.product_through_gelu(x.half(), x.half(), x.half(), "none")
         loss_hopper.differentiate_logits(Chunk(x, floats.long(), x, floats, floats), x, 250)

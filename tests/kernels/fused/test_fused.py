@@ -83,7 +83,7 @@ def test_add_and_norm(stream_dtype, dtype, width, center, has_bias):
 @pytest.fixture
 def always_folds(monkeypatch):
     monkeypatch.setattr(fused, "can_fuse", lambda x: x.dtype != torch.float64)
-    monkeypatch.setattr(norm, "FOLDING_ROWS", 0)
+    monkeypatch.setattr(norm, "folding_pays", lambda stream: True)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -201,7 +201,7 @@ def test_the_hopper_products_compile_fit_and_overlap():
     )
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout.splitlines()[-1])
-    assert len(kernels) == 5
+    assert len(kernels) == 6
     for kernel in kernels:
         assert kernel["shared"] <= PLATFORMS["sm_90"].shared_bytes
         assert kernel["async_products"] >= 4 * kernel["waits"] > 0  # short of registers, ptxas waits after each
@@ -218,7 +218,9 @@ def test_the_hopper_products_compile_fit_and_overlap():
         (9001, 200, 1000, "none", True, FP16),
     ],
 )
-def test_gelu_mlp(rows, width, hidden, approximate, has_bias, dtype):
+@pytest.mark.parametrize("saves_memory", [False, True])
+def test_gelu_mlp(rows, width, hidden, approximate, has_bias, dtype, saves_memory, monkeypatch):
+    monkeypatch.setattr(fused, "LARGE_ACTIVATION", 0 if saves_memory else math.inf)
     up, down = 3 * randn(hidden, width) / width**0.5, randn(width, hidden) / hidden**0.5
     up_bias, down_bias = (randn(hidden), randn(width)) if has_bias else (None, None)
     tensors = randn(1, rows, width, dtype=dtype), up, up_bias, down, down_bias
@@ -244,16 +246,16 @@ def test_a_fused_model_has_the_gradients_of_a_plain_one(form, monkeypatch):
 
 
 @needs_hopper
-def test_a_block_keeps_ten_activations_of_its_width():
+def test_a_large_block_keeps_ten_activations_of_its_width():
     """Two norms, `q`, `k`, `v`, attention's output, and GELU's input, which is four times as wide."""
 
     def kept_bytes(layers):
         with DEVICE:
-            model, tokens = GPT(GPTConfig(layers, heads=2, width=128, context=1024), 64), torch.randint(64, (32, 1024))
+            model, tokens = GPT(GPTConfig(layers, heads=4, width=256, context=1024), 64), torch.randint(64, (32, 1024))
         with torch.autocast(DEVICE.type, BF16):
             loss = model(tokens, tokens)
         with_graph = torch.cuda.memory_allocated()
         del loss
         return with_graph - torch.cuda.memory_allocated()
 
-    assert (kept_bytes(3) - kept_bytes(2)) / (32 * 1024 * 128 * 2) == pytest.approx(10, abs=0.25)
+    assert (kept_bytes(3) - kept_bytes(2)) / (32 * 1024 * 256 * 2) == pytest.approx(10, abs=0.25)
