@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from benchmarks.jobs import ROOT, Job, Run, run_jobs
+from benchmarks.jobs import GPU_GIB, ROOT, Job, Run, run_jobs
 
 TRAIN, BASELINE, SAMPLING = ROOT / "train.py", ROOT / "benchmarks/baseline.py", ROOT / "benchmarks/sampling.py"
 NANOGPT_LOSS = 1.4697
@@ -34,12 +34,13 @@ def training_jobs(shakespeare: Path, book: Path, tokenizer: str) -> dict[str, Jo
         "sampling": Job(SAMPLING, ["flashgpt"], steps=8, gib=2, settling=1),
         "triton": Job(TRAIN, [*long_context, "attention=triton"], steps=200, gib=3),
         "gpt2_baseline": Job(BASELINE, gpt2, steps=60, gib=18),
-        "gpt2": Job(TRAIN, gpt2, steps=60, gib=14),
+        "gpt2": Job(TRAIN, gpt2, steps=60, gib=11),
         "gpt2_long_baseline": Job(BASELINE, gpt2_long, steps=30, gib=18, settling=10),
-        "gpt2_long": Job(TRAIN, gpt2_long, steps=30, gib=14, settling=10),
-        "gpt2_seed": Job(TRAIN, [*gpt2, "seed=1"], steps=60, gib=14),
+        "gpt2_long": Job(TRAIN, gpt2_long, steps=30, gib=11, settling=10),
+        "gpt2_seed": Job(TRAIN, [*gpt2, "seed=1"], steps=60, gib=11),
         "naive": Job(TRAIN, [*long_context, "attention=naive"], steps=9, gib=34, settling=4),
-        "longest": Job(TRAIN, longest, steps=3, gib=44, settling=1),
+        # Alone, because the steps that it has queued would run on for seconds while it is suspended.
+        "longest": Job(TRAIN, longest, steps=3, gib=GPU_GIB, settling=1),
     }
 
 

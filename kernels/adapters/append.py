@@ -7,13 +7,16 @@ from flashgpt.kernels import fused
 from flashgpt.kernels.adapters.cache_slots import Slots, check_before_writing
 from flashgpt.kernels.adapters.rotary import Tables, rotate
 
+Pair = tuple[Tensor, Tensor]  # keys and values
+
 
 def append(
-    q: Tensor, new: tuple[Tensor, Tensor], caches: tuple[Tensor, Tensor], slots: Slots, tables: Tables | None
+    q: Tensor, new: Pair, caches: Pair, slots: Slots, tables: Tables | None, *, check: bool
 ) -> tuple[Tensor, Tensor]:
     """The turned queries and the new lengths. Tensors are (batch, seq, heads, dim)."""
     is_fused = fused.can_fuse(q) and q.numel() > 0 and new[0].numel() > 0
-    slots = check_before_writing(slots, kernel_asserts=is_fused)
+    if check:
+        slots = check_before_writing(slots, kernel_asserts=is_fused)
     if not is_fused:
         return plain_append(q, new, caches, slots, tables)
     from flashgpt.kernels.adapters.append_kernel import fused_append
@@ -21,9 +24,7 @@ def append(
     return fused_append(q, new, caches, slots, tables)
 
 
-def plain_append(
-    q: Tensor, new: tuple[Tensor, Tensor], caches: tuple[Tensor, Tensor], slots: Slots, tables: Tables | None
-) -> tuple[Tensor, Tensor]:
+def plain_append(q: Tensor, new: Pair, caches: Pair, slots: Slots, tables: Tables | None) -> tuple[Tensor, Tensor]:
     def places(count: int) -> Tensor:
         return slots.lengths[:, None] + torch.arange(count, device=q.device)
 

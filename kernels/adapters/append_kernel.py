@@ -8,7 +8,7 @@ from torch import Tensor
 from flashgpt.kernels.adapters.cache_slots import Slots
 from flashgpt.kernels.adapters.rotary import Tables
 from flashgpt.kernels.flash.blocks import address_in, narrow
-from flashgpt.kernels.flash.launch import View, await_earlier_kernels, padded, view
+from flashgpt.kernels.flash.launch import WITH_ASSERTIONS, View, await_earlier_kernels, padded, view
 from flashgpt.kernels.flash.recording import launch, replay
 from flashgpt.kernels.fused.rotary_kernel import turn_pairs
 
@@ -20,6 +20,7 @@ def fused_append(
 ) -> tuple[Tensor, Tensor]:
     cos, sin, interleaved, query_places = tables or (None, None, False, 0)
     lengths, turned = torch.empty_like(slots.lengths), None if tables is None else q.new_empty(q.shape)
+    indices = slots.lengths, slots.rows, slots.leftpad, lengths
 
     def run_pass() -> None:
         _, queries, heads, _ = q.shape
@@ -29,11 +30,10 @@ def fused_append(
         views += [None if table is None else view(table[None, None]) for table in (cos, sin)]
         sizes = slots.cache_rows, slots.room, tokens, count, queries, query_places, heads, key_heads
         width = padded(max(x.shape[3] for x in new))
-        options = {"debug": True, "sanitize_overflow": False}  # `debug` keeps the assertion
-        launch(append_kernel, len(q) * tokens, *views, *slots[:3], lengths, *sizes, width, interleaved, **options)
+        launch(append_kernel, len(q) * tokens, *views, *indices, *sizes, width, interleaved, **WITH_ASSERTIONS)
 
     settings = fused_append, slots.room, interleaved, query_places
-    replay(run_pass, (q, *new, *caches, *slots[:3], cos, sin, lengths, turned), settings, fills=(lengths, turned))
+    replay(run_pass, (q, *new, *caches, *indices, cos, sin, turned), settings, fills=(lengths, turned))
     return q if turned is None else turned, lengths
 
 

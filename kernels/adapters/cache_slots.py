@@ -23,15 +23,13 @@ class Slots(NamedTuple):
     leftpad: Tensor | None
     cache_rows: int
     room: int  # the greatest length that is allowed
-    is_checked: bool  # the caller gave no tensor, whose values would be out of sight
 
 
 def find_slots(
     lengths: int | Tensor | None, rows: Tensor | None, leftpad: Tensor | None, q: Tensor, cache_rows: int, room: int
 ) -> Slots:
-    """Lengths of None stand for `room`."""
+    """Lengths of None stand for `room`. The values in tensors are not checked yet."""
     batch = q.shape[0]
-    has_tensors = isinstance(lengths, Tensor) or rows is not None or leftpad is not None
     if not isinstance(lengths, Tensor):
         if (length := room if lengths is None else as_integer("cache_seqlens", lengths, 0)) > room:
             raise ValueError(_FULL)
@@ -39,21 +37,20 @@ def find_slots(
     lengths = per_sequence("cache_seqlens", lengths, q, batch)
     rows = None if rows is None else per_sequence("cache_batch_idx", rows, q, batch)
     leftpad = None if leftpad is None else per_sequence("cache_leftpad", leftpad, q, batch)
-    return Slots(lengths, rows, leftpad, cache_rows, room, not has_tensors)
+    return Slots(lengths, rows, leftpad, cache_rows, room)
 
 
 def check_before_reading(slots: Slots) -> None:
     if slots.rows is not None or is_free_to_read(slots.lengths):  # otherwise the kernels' own checks are enough
-        _check(*slots[:5], wait=is_free_to_read(slots.lengths))
+        _check(*slots, wait=is_free_to_read(slots.lengths))
 
 
 def check_before_writing(slots: Slots, *, kernel_asserts: bool) -> Slots:
     """It waits for the GPU where it can, because a failed assertion takes the cache down with the CUDA context."""
-    if slots.is_checked:
-        return slots
     if not kernel_asserts:
-        return slots._replace(lengths=_checked_lengths(*slots[:5]))
-    check_each_time(functools.partial(_check_unless_captured, slots.cache_rows, slots.room), slots[:3])
+        return slots._replace(lengths=_checked_lengths(*slots))
+    check = functools.partial(_check_unless_captured, slots.cache_rows, slots.room)
+    check_each_time(check, [slots.lengths, slots.rows, slots.leftpad])
     return slots
 
 

@@ -68,7 +68,8 @@ def flash_attn_with_kvcache(
 
     with torch.no_grad():
         if k is not None and v is not None:
-            q, lengths = append(q, (k, v), (k_cache, v_cache), slots, tables)
+            has_tensors = any(isinstance(x, Tensor) for x in (cache_seqlens, cache_batch_idx, cache_leftpad))
+            q, lengths = append(q, (k, v), (k_cache, v_cache), slots, tables, check=has_tensors)
             problem = problem._replace(q=q.transpose(1, 2), kv_starts=slots.leftpad, kv_lengths=lengths)
         else:
             check_before_reading(slots)

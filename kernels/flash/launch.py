@@ -12,6 +12,7 @@ from triton.language.target_info import cuda_capability_geq
 from flashgpt.kernels.flash import platform
 
 INTERPRETED = tl.constexpr(platform.INTERPRETED)
+WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}  # the options of a kernel that checks its inputs
 
 
 class View(NamedTuple):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import await_earlier_kernels
+from flashgpt.kernels.flash.launch import WITH_ASSERTIONS, await_earlier_kernels
 from flashgpt.kernels.flash.recording import launch, scratch
 from flashgpt.kernels.problem import Problem
 
@@ -40,8 +40,7 @@ def plan(
         int(by_keys),
         int(fill_tail and problem.packed),
         num_warps=8,
-        debug=True,  # keeps the assertions
-        sanitize_overflow=False,
+        **WITH_ASSERTIONS,
     )
     return spans, tiles, queue
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import launch_now, padded
+from flashgpt.kernels.flash.launch import WITH_ASSERTIONS, launch_now, padded
 
 
 def move_rows(
@@ -15,8 +15,7 @@ def move_rows(
     places = 0 if position_table is None else len(position_table)
     tensors = x, tokens.contiguous(), table, positions.contiguous(), position_table
     sizes = positions.numel(), vocab, places, width, padded(width)
-    options = {"num_warps": 2, "debug": True, "sanitize_overflow": False}  # `debug` keeps the assertion
-    launch_now(move_rows_kernel, x.device, tokens.numel(), *tensors, *sizes, backward, **options)
+    launch_now(move_rows_kernel, x.device, tokens.numel(), *tensors, *sizes, backward, num_warps=2, **WITH_ASSERTIONS)
 
 
 @triton.jit(do_not_specialize=["period", "vocab", "places"])

@@ -95,14 +95,14 @@ def differentiate(
 
 
 def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics: Statistics, dbias: Tensor) -> None:
-    work = workload_of(problem)
+    work, bias = workload_of(problem), problem.bias
+    assert bias is not None
     tiles = bias_tiles(work)
     blocks = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.columns)))
-    has_one_band = not (problem.packed or problem.bounds_keys) and problem.mask is None
     fills_gpu = 1 not in dbias.shape[2:] and blocks >= platform.processors
-    bias = problem.bias
-    assert bias is not None
-    if not (has_one_band and fills_gpu and work.dim <= 128 and all(map(is_addressable, (dout, bias, dbias)))):
+    has_one_band = not (problem.packed or problem.bounds_keys) and problem.mask is None
+    can_copy = work.dim <= 128 and all(map(is_addressable, (dout, bias, dbias)))
+    if not (fills_gpu and has_one_band and can_copy):
         portable.bias_gradient(problem, platform, dout, statistics, dbias)
         return
     maps = [tensor_map(x, tiles.rows, work.dim) for x in (problem.q, dout)]
