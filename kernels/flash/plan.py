@@ -87,7 +87,9 @@ def plan_kernel(
     by_keys: tl.tensor,
     fill_tail: tl.tensor,
 ) -> None:
-    await_earlier_kernels()
+    # A plan by keys follows another kernel of its pass, which has waited for the offsets. So it can run beside that one.
+    if by_keys == 0:
+        await_earlier_kernels()
     count = 0
     for chunk in range(0, sequences + fill_tail, CHUNK):
         sequence = chunk + tl.arange(0, CHUNK)
@@ -118,6 +120,7 @@ def plan_kernel(
     tl.device_assert(count <= capacity, "sequences must not overlap")
     tl.store(queue, 0)
     tl.store(queue + 1, tl.minimum(count, capacity))
+    await_earlier_kernels()
 
 
 @triton.jit

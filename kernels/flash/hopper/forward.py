@@ -46,7 +46,6 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     rows_of,
     score_step,
     split_roles,
-    take_matrix,
     write_result,
 )
 from flashgpt.kernels.flash.launch import await_earlier_kernels
@@ -128,11 +127,9 @@ def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.cons
     keys, values = context.streams
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
     (k,) = operands_in(keys, receive(keys, streamed))
-    products = start_product(q, k, TILES)
-    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
-    products = warpgroup_mma_wait(0, deps=[products])
+    products = warpgroup_mma_wait(0, deps=[start_product(q, k, TILES)])
     release(keys, streamed)
-    scores, _, site = score_step(context, task, task.tile.head, 0, products, matrix, TILES, True)
+    scores, _, site = score_step(context, task, task.tile.head, 0, streamed, products, GROUP, TILES, True)
     row_max = gl.full([64], -float("inf"), gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
     weights, row_max, _rescale = softmax_step(context.rules, scores, row_max, False)
     rounded = round_like(drop(context.rules, site, weights), k)
@@ -163,10 +160,9 @@ def next_step(
     started = start_sum(accumulator, previous, v)
     pass_turn(GROUP, TILES)
 
-    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     products = warpgroup_mma_wait(TILES.sum_pieces, deps=[products])
     release(keys, streamed)
-    scores, _, site = score_step(context, task, task.tile.head, step, products, matrix, TILES, EXACT)
+    scores, _, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EXACT)
     if RESCALES:
         weights, row_max, rescale = softmax_step(rules, scores, row_max, TILES.checked and not EXACT)
         thread_sums = scale_rows(thread_sums, rescale)

@@ -51,7 +51,6 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     score_step,
     skip_step,
     split_roles,
-    take_matrix,
     write_result,
 )
 from flashgpt.kernels.flash.launch import await_earlier_kernels
@@ -217,9 +216,8 @@ def take_step(
     if TILES.adds_dq and not FIRST:
         send_dq(task, exchange, head, step - 2, GROUP, TILES)
 
-    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     products = warpgroup_mma_wait((TILES.pieces + TILES.folds) * TILES.gives_dk, deps=[products])
-    scores, damping, site = score_step(context, task, head, step, products, matrix, TILES, EDGE)
+    scores, damping, site = score_step(context, task, head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(rules, scores, read_statistic(context, 0, slot, TILES))
     if TILES.gives_dk:
         delta = read_statistic(context, 1, slot, TILES)

@@ -42,7 +42,6 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     score_step,
     skip_step,
     split_roles,
-    take_matrix,
     write_result,
 )
 from flashgpt.kernels.flash.launch import await_earlier_kernels
@@ -137,9 +136,8 @@ def take_step(
     products = start_product(own[0], k, TILES)
     dp = start_product(own[1], v, TILES)
 
-    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     products = warpgroup_mma_wait(TILES.pieces, deps=[products])
-    scores, damping, site = score_step(context, task, task.tile.head, step, products, matrix, TILES, EDGE)
+    scores, damping, site = score_step(context, task, task.tile.head, step, streamed, products, GROUP, TILES, EDGE)
     p = probabilities(context.rules, scores, offset[:, None]) * damping
     compute_now(p, streamed)
     dp = warpgroup_mma_wait(0, deps=[dp])

@@ -194,6 +194,8 @@ def backward_kernels(work: Workload) -> tuple[HopperTiles, ...]:
         return queries, values, replace(queries, by_keys=True, gives_dv=False)
     if work.prefers_small_programs:
         queries = HopperTiles(step=64, stages=2, groups=1, programs=3, finds_delta=True)
+        if work.reach <= 128 and not work.drops:  # a tile is over in two or three steps, so the next must be on its way
+            queries = replace(queries, stages=3, programs=2, own_slots=2)
         return queries, HopperTiles(64, stages=3, groups=1, programs=2, own_slots=2, by_keys=True, folds=work.folds)
     step = 128 if work.dim < 128 and work.is_lean and work.folds else 64
     tiles = HopperTiles(

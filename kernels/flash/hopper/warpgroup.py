@@ -115,14 +115,16 @@ def score_step(
     task: Task,
     head: gl.tensor,
     step: gl.tensor,
+    streamed: gl.tensor,
     products: gl.tensor,
-    matrix: gl.tensor,
+    GROUP: gl.constexpr,
     TILES: gl.constexpr,
     EDGE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, Site]:
     """The scores of a step, their damping and their site."""
     rows = Rows(task.sizes, task.tile, task.band, rows_of(task, TILES))
     offsets = gl.arange(0, TILES.step, gl.SliceLayout(0, product_layout(TILES.step)))
+    matrix = take_matrix(context.matrix, streamed, GROUP, TILES) if TILES.streams_matrix else None
     position = position_at(task.walk, step, TILES.step)
     return score(context.rules, rows, head, position, offsets, products, matrix, TILES, EDGE)
 
@@ -134,7 +136,6 @@ def make_matrix_channel(matrix: TensorMap, TILES: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def take_matrix(channel: Channel, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tensor:
-    """A step's block of the bias or the mask. It is best read while the step's products run."""
     block = channel.buffers[0].index(receive(channel, streamed))
     share = block.slice(64 * GROUP, 64, dim=1).permute((1, 0)) if TILES.by_keys else block.slice(64 * GROUP, 64)
     values = share.load(product_layout(TILES.step))
