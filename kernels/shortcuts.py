@@ -173,5 +173,5 @@ def _is_current(x: Tensor) -> bool:
 def _surroundings(tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """The settings of PyTorch that a call follows."""
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    precision = dot_precision(tensors[0].dtype, on_nvidia=True)
+    precision = dot_precision(torch.float32, on_nvidia=True)
     return needs_autograd(*tensors), autocast, precision, torch.are_deterministic_algorithms_enabled()

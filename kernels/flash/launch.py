@@ -67,6 +67,12 @@ def launch_now(kernel: Any, device: torch.device, programs: int, *arguments: Any
 
 
 @triton.jit
+def program_from_end() -> tl.tensor:
+    """Most kernels work from the first rows to the last. One that goes the other way finds their latest work in L2."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def await_earlier_kernels() -> None:
     """On Hopper, a kernel that calls this is started while they are ending. It must touch no global memory before."""
     if not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10):

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flashgpt.kernels.flash.blocks import load_rows, store_rows
-from flashgpt.kernels.flash.launch import View, await_earlier_kernels, cdiv, padded, view
+from flashgpt.kernels.flash.launch import View, await_earlier_kernels, cdiv, padded, program_from_end, view
 from flashgpt.kernels.flash.platform import INTERPRETED
 from flashgpt.kernels.flash.recording import launch
 
@@ -34,7 +34,8 @@ def over_rows(kernel: Any, x: Tensor, *arguments: Any, width: int | None = None)
 def find_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Neighbouring programs take neighbouring heads, whose rows are often neighbours in memory too."""
     await_earlier_kernels()
-    head, rest, blocks = tl.program_id(0) % heads, tl.program_id(0) // heads, (length + (ROWS - 1)) // ROWS
+    index, blocks = program_from_end(), (length + (ROWS - 1)) // ROWS
+    head, rest = index % heads, index // heads
     return rest // blocks, head, rest % blocks * ROWS + tl.arange(0, ROWS)
 
 

@@ -128,6 +128,8 @@ def find_tile(schedule: Schedule, sizes: Sizes, index: tl.tensor, ROWS: tl.const
     in_section = from_end - first_head * blocks
     rank = blocks - 1 - in_section // section
     head = first_head + in_section % section
+    if BY_KEYS:  # these begin where the kernel before them ended, with what is still in L2
+        head = all_heads - 1 - head
     if schedule.tiles is None:
         if schedule.shares_bias is None:
             sequence, head = head // heads, head % heads

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flashgpt.kernels.flash.dropout import Dropout, dropout_of, hash_of, scramble, zero_dropped
-from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded, program_from_end
 from flashgpt.kernels.flash.platform import platform_of
 
 WARPS_PER_PROCESSOR = 16  # in the backward pass, where each program also sums the weights' gradients over its rows
@@ -100,7 +100,7 @@ def forward_kernel(
     CENTER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    row, column = program_from_end(), tl.arange(0, BLOCK)
     index, inside = row.to(tl.int64) * WIDTH + column, column < WIDTH
     x = drop(tl.load(update + index, inside, 0.0).to(tl.float32), dropout, row, column)
     x = (x + tl.load(stream + index, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
@@ -143,7 +143,8 @@ def backward_kernel(
     if weight is not None:
         gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
         dweight, dbias = tl.zeros_like(gain), tl.zeros_like(gain)
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+    for count in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = rows - 1 - count  # see `program_from_end`
         index = tl.cast(row, tl.int64) * WIDTH + column
         x = tl.load(saved + index, inside, 0.0).to(tl.float32)
         dy = tl.load(dnormed + index, inside, 0.0).to(tl.float32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, launch_now, padded
+from flashgpt.kernels.flash.launch import cdiv, launch_now, padded, program_from_end
 
 BLOCK_PAIRS = 2048
 
@@ -34,7 +34,7 @@ def turn_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, column = program_from_end() * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     index, inside = row.to(tl.int64) * (2 * HALF) + column, (row < rows) & (column < HALF)
     angle, turns = row // HEADS % positions * HALF + column, inside & (row % HEADS < TURNED_HEADS)
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0) * direction

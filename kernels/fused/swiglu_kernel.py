@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashgpt.kernels.flash.launch import cdiv, launch_now
+from flashgpt.kernels.flash.launch import cdiv, launch_now, program_from_end
 
 BLOCK = tl.constexpr(1024)
 
@@ -19,7 +19,7 @@ def apply_gate(x: Tensor, dy: Tensor | None) -> Tensor:
 
 @triton.jit
 def gate_kernel(x: tl.tensor, dy: tl.tensor, out: tl.tensor, count: tl.tensor, HALF: tl.constexpr) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    index = program_from_end().to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     of_gate, inside = index // HALF * (2 * HALF) + index % HALF, index < count
     gate, value = tl.load(x + of_gate, inside).to(tl.float32), tl.load(x + of_gate + HALF, inside).to(tl.float32)
     share = tl.sigmoid(gate)

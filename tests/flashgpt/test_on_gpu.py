@@ -29,6 +29,14 @@ def test_triton_trains_the_default_model_on_compiled_kernels(command, read_metri
     assert last["peak_memory_bytes"] > 16 * 10e6  # weights, gradients and two moments
 
 
+def test_a_profile_shows_the_kernels_of_replayed_steps(command):
+    options = ["train.steps=10", "sample.tokens=0", "wandb.mode=disabled", "profile=true", "out_dir=run"]
+    result = command("train", "attention=triton", *DEFAULT_KERNELS, *options)
+    assert result.status == 0, result.err
+    names = [event["name"] for event in json.loads(Path("run/trace.json").read_bytes())["traceEvents"]]
+    assert names.count("key_gradient_kernel") >= 2 * 5  # two layers
+
+
 @pytest.mark.parametrize("options", [["attention=triton"], ["attention=sdpa", "data.document_mask=false"]])
 def test_a_step_never_waits_for_the_gpu(make_trainer, options):
     trainer = make_trainer(*DEFAULT_KERNELS, *options, "train.cuda_graph=false")

@@ -64,5 +64,5 @@ def test_a_thread_that_has_never_used_the_gpu():
 def test_old_recordings_are_dropped(recordings, monkeypatch):
     monkeypatch.setattr(recording, "MOST_LAYOUTS", 3)
     for length in range(100, 110):
-        attention(*make_qkv(1, 2, length), causal=True)
+        attention.__wrapped__(*make_qkv(1, 2, length), causal=True)  # with no shortcut
         assert 0 < len(recordings) <= 3
