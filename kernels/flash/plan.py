@@ -87,7 +87,7 @@ def plan_kernel(
     by_keys: tl.tensor,
     fill_tail: tl.tensor,
 ) -> None:
-    # A plan by keys follows another kernel of its pass, which has waited for the offsets. So it can run beside that one.
+    # A plan by keys follows a kernel of its own pass, which has waited for the offsets, and so can run beside it.
     if by_keys == 0:
         await_earlier_kernels()
     count = 0
