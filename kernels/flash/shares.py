@@ -23,7 +23,7 @@ def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
     group = problem.q.shape[1] // key_heads
     if group == 1 or group * problem.max_queries < 4096:  # too little work to repay adding up the shares
         return 1
-    wanted = 1.5 * platform.processors / (batch * key_heads * cdiv(keys, 128))
+    wanted = 2 * platform.processors / (batch * key_heads * cdiv(keys, 128))
     return next((splits for splits in range(1, group) if splits >= wanted and group % splits == 0), group)
 
 

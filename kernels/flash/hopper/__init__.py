@@ -68,17 +68,14 @@ def differentiate(
     dq_sum = scratch(torch.empty_like(dq, dtype=torch.float32)) if passes[0].adds_dq else None
     # With a sum in fp32, nothing reads or writes dq itself until the end. Like strides mean that it has no gaps.
     idle = dq if dq_sum is not None and dq.stride() == dq_sum.stride() else None
-    if passes[-1].folds:
-        folded = scratch(dq.new_empty((*dq.shape[:3], 8), dtype=torch.bfloat16), idle)
-        statistics = Statistics(*statistics[:3], folded, problem.scale)
-    if not passes[0].finds_delta:
-        compute_delta(out, dout, statistics, zeroed=dq_sum)
-    *inputs, dout = (in_parts(x, work.dim) for x in (*problem[:3], dout))
-    if not is_addressable(dout):  # as from `out.sum()`; a copy costs far less than the portable kernels would
-        dout, strided = scratch(dout.new_empty(dout.shape)), dout
-        scale_into(dout, strided, 1.0)
 
     with key_targets(problem, platform, dk, dv, idle) as (dk, dv, splits):
+        if passes[-1].folds:
+            folded = scratch(dq.new_empty((*dq.shape[:3], 8), dtype=torch.bfloat16), idle)
+            statistics = Statistics(*statistics[:3], folded, problem.scale)
+        if not passes[0].finds_delta:
+            compute_delta(out, dout, statistics, zeroed=dq_sum)
+        *inputs, dout = (in_parts(x, work.dim) for x in (*problem[:3], addressable(dout)))
         for tiles in passes:
             maps = input_maps(problem, inputs, work.dim, tiles)
             maps.append(tensor_map(dout, tiles.step if tiles.by_keys else 64, work.dim))
@@ -111,6 +108,14 @@ def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics
     schedule, _ = schedule_tiles(problem, tiles.rows)
     arguments = schedule, rules_of(problem), statistics, *maps, *dbias.shape[:2], tiles
     launch(bias_gradient_kernel, platform.processors, *arguments, maxnreg=tiles.launch_registers)
+
+
+def addressable(x: Tensor) -> Tensor:
+    """A copy of a 16-bit tensor that TMA cannot read, as from `out.sum()`, costs far less than the portable kernels."""
+    if x.dtype == torch.float32 or is_addressable(x):
+        return x
+    scale_into(copy := scratch(x.new_empty(x.shape)), x, 1.0)
+    return copy
 
 
 def input_maps(problem: Problem, inputs: Sequence[Tensor], dim: int, tiles: HopperTiles) -> list[Any]:

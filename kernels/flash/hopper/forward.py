@@ -40,11 +40,13 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
     begin_task,
     end_task,
     free_operands,
+    is_hidden,
     make_matrix_channel,
     make_outlet,
     own_rows,
     rows_of,
     score_step,
+    skip_step,
     split_roles,
     write_result,
 )
@@ -62,6 +64,7 @@ class State(NamedTuple):
     row_max: Any
     thread_sums: Any  # the sum of the weights, not yet added across the four threads that share a row
     streamed: Any
+    pending: Any  # the message with the values for `weights`
 
 
 @gluon.jit
@@ -99,7 +102,10 @@ def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: g
             await_landing()  # the failed output must land before its replacement
         state = first_step(context, task, streamed, GROUP, TILES)
         for step in range(1, exact_steps):
-            state = next_step(context, task, state, step, GROUP, TILES, True)
+            if can_skip(task, state, step, TILES):
+                state = skip(context, state, GROUP, TILES)
+            else:
+                state = next_step(context, task, state, step, GROUP, TILES, True)
         for step in range(exact_steps, task.walk.steps):
             state = next_step(context, task, state, step, GROUP, TILES, False)
         failed = finish(context, task, state, outlet, GROUP, TILES)
@@ -123,6 +129,23 @@ def pass_turn(GROUP: gl.constexpr, TILES: gl.constexpr) -> None:
 
 
 @gluon.jit
+def can_skip(task: Task, state: State, step: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
+    """Never twice in a row, because the values that are pending would hold up the ring."""
+    if TILES.step > 64:  # such a step is seldom hidden
+        return False
+    else:
+        return is_hidden(task, step, TILES) & (state.pending == state.streamed - 1)
+
+
+@gluon.jit
+def skip(context: Context, state: State, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
+    await_turn(GROUP, TILES)
+    pass_turn(GROUP, TILES)
+    skip_step(context, state.streamed)
+    return State(state.weights, state.accumulator, state.row_max, state.thread_sums, state.streamed + 1, state.pending)
+
+
+@gluon.jit
 def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> State:
     keys, values = context.streams
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
@@ -133,7 +156,7 @@ def first_step(context: Context, task: Task, streamed: gl.tensor, GROUP: gl.cons
     row_max = gl.full([64], -float("inf"), gl.float32, gl.SliceLayout(1, product_layout(TILES.step)))
     weights, row_max, _rescale = softmax_step(context.rules, scores, row_max, False)
     rounded = round_like(drop(context.rules, site, weights), k)
-    return State(rounded, zeros(values.buffers[0].shape[2]), row_max, sum_in_threads(weights), streamed + 1)
+    return State(rounded, zeros(values.buffers[0].shape[2]), row_max, sum_in_threads(weights), streamed + 1, streamed)
 
 
 @gluon.jit
@@ -149,14 +172,14 @@ def next_step(
     RESCALES: gl.constexpr = EXACT or not TILES.keeps_max
     rules = context.rules
     keys, values = context.streams
-    rounded, accumulator, row_max, thread_sums, streamed = state
+    rounded, accumulator, row_max, thread_sums, streamed, pending = state
     (q,) = own_rows(context, task, streamed, GROUP, TILES)
     (k,) = operands_in(keys, receive(keys, streamed))
-    (v,) = operands_in(values, slot_of(values, streamed - 1))
+    (v,) = operands_in(values, slot_of(values, pending))
     previous = as_operand(rounded, v)
     await_turn(GROUP, TILES)
     products = start_product(q, k, TILES)
-    receive(values, streamed - 1)
+    receive(values, pending)
     started = start_sum(accumulator, previous, v)
     pass_turn(GROUP, TILES)
 
@@ -173,10 +196,10 @@ def next_step(
     compute_now(thread_sums, streamed)
 
     accumulator = finish_sum(started, 0)
-    release(values, streamed - 1)
+    release(values, pending)
     if RESCALES:
         accumulator = scale_rows(accumulator, rescale)
-    return State(round_like(weights, v), accumulator, row_max, thread_sums, streamed + 1)
+    return State(round_like(weights, v), accumulator, row_max, thread_sums, streamed + 1, streamed)
 
 
 @gluon.jit
@@ -185,7 +208,7 @@ def finish(
 ) -> gl.tensor:
     """Write the output and the log-sum-exp. Returns which rows left the range of fp32 on the way."""
     values, tile, rows = context.streams[1], task.tile, rows_of(task, TILES)
-    (v,) = operands_in(values, receive(values, state.streamed - 1))
+    (v,) = operands_in(values, receive(values, state.pending))
     started = start_sum(state.accumulator, as_operand(state.weights, v), v)
     free_operands(context, task, TILES)
     row_sum = gl.convert_layout(gl.sum(state.thread_sums, 1), rows.type.layout)
@@ -193,7 +216,7 @@ def finish(
     gl.store(context.statistics.lse + row_index(task.sizes, tile, tile.head, rows), lse, rows < tile.q_length)
 
     accumulator = finish_sum(started, 0)
-    release(values, state.streamed - 1)
+    release(values, state.pending)
     out = scale_rows(accumulator, factor)
     size = gl.convert_layout(gl.sum(gl.abs(out), 1), rows.type.layout)
     write_result(context, task, outlet, out, GROUP, TILES)

@@ -105,8 +105,9 @@ def is_hidden(task: Task, step: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def skip_step(context: Context, streamed: gl.tensor) -> None:
-    receive(context.streams[0], streamed)
-    release(context.streams[0], streamed)
+    for i in gl.static_range(len(context.streams)):
+        receive(context.streams[i], streamed)
+        release(context.streams[i], streamed)
 
 
 @gluon.jit

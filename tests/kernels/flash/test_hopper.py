@@ -150,3 +150,11 @@ def test_a_large_bias_sums_its_gradient_over_what_shares_it(shared, dim, dtype, 
     bias = randn(*shared, 1499, case["k"].shape[2], dtype=dtype)
     bias[:, :, 7] = -math.inf
     check(**case, bias=bias.masked_fill(randn(*bias.shape) > 1.5, -math.inf))
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(BF16, 128), (FP16, 256), (FP32, 128)], ids=str)
+@pytest.mark.parametrize("queries", [258, 641])
+def test_a_warpgroup_skips_the_steps_that_only_the_other_sees(dtype, dim, queries):
+    """In the last tile one of them has no rows at all."""
+    forward, _ = check(*make_qkv(2, 40, queries, 700, dim, dtype=dtype), window=(256, 0), align="bottom_right")
+    assert forward.step <= 64

@@ -14,7 +14,7 @@ from tests.kernels.support import BF16, ON_HOPPER, both_families, indices, kerne
 
 @pytest.mark.parametrize(
     ("batch", "key_heads", "length", "splits"),
-    [(1, 1, 4096, 8), (1, 8, 2048, 2), (1, 8, 4096, 1), (8, 1, 4096, 1), (1, 32, 512, 1), (1, 1, 100, 1)],
+    [(1, 1, 4096, 16), (1, 8, 4096, 2), (1, 8, 8192, 1), (16, 1, 4096, 1), (1, 32, 512, 1), (1, 1, 100, 1)],
 )
 def test_key_heads_are_split_only_to_fill_the_gpu(batch, key_heads, length, splits):
     problem = build_problem(*make_qkv(batch, 32, length, dim=1, key_heads=key_heads))
@@ -39,4 +39,4 @@ def test_the_shares_of_a_long_walk_take_no_memory_of_their_own():
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     torch.autograd.grad(out, qkv, out)
-    assert torch.cuda.max_memory_allocated() - held < 3.25 * out.nbytes  # dq and its sum; the shares would add 0.5
+    assert torch.cuda.max_memory_allocated() - held < 3.25 * out.nbytes  # dq and its sum; the shares would add 1
