@@ -21,7 +21,7 @@ from flashgpt.kernels.problem import Problem
 def splits_of_key_heads(problem: Problem, platform: Platform) -> int:
     batch, key_heads, keys, _ = problem.k.shape
     group = problem.q.shape[1] // key_heads
-    if group == 1 or group * problem.max_queries < 4096:  # too little work to repay adding up the shares
+    if group == 1 or group * problem.max_queries <= 4096:  # too little work to repay adding up the shares
         return 1
     wanted = 2 * platform.processors / (batch * key_heads * cdiv(keys, 128))
     return next((splits for splits in range(1, group) if splits >= wanted and group % splits == 0), group)
