@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from flashgpt.comparison.curves import EARLY_STEPS, SEED_FACTOR, Curve
-from flashgpt.comparison.parity import FP32_LIMIT, YARDSTICK_FACTOR
+from flashgpt.comparison.parity import FP32_LIMIT, YARDSTICK_BATCHES, YARDSTICK_FACTOR
 from flashgpt.comparison.report import Report
 from flashgpt.comparison.scaling import Outcome, ScalingPoint
 from flashgpt.hardware import INTERPRETER
@@ -17,7 +17,8 @@ def parity_table(report: Report) -> Table:
     rows, length = report.parity[0].batch_shape
     note = (
         f"Relative L2 error of each parameter's gradient against naive in float64, on {rows} x {length} tokens. "
-        f"The limit is {FP32_LIMIT:.0e} in fp32, and in 16 bits {YARDSTICK_FACTOR} times the worse of naive and sdpa."
+        f"The limit is {FP32_LIMIT:.0e} in fp32. In 16 bits each error is the mean over {YARDSTICK_BATCHES} such "
+        f"batches, and the limit is {YARDSTICK_FACTOR} times the worse of naive and sdpa."
     )
     cells = [
         [

@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 import shutil
@@ -8,7 +9,7 @@ import torch
 
 from flashgpt import UnsupportedError, attention, attention_kernel
 from flashgpt.comparison.curves import copy_weights
-from flashgpt.comparison.parity import check_parity, reference_batch_shape
+from flashgpt.comparison.parity import YARDSTICK_BATCHES, check_parity, reference_batch_shape
 from flashgpt.comparison.scaling import Outcome, measure_scaling
 from flashgpt.config.compose import compose
 from flashgpt.data.corpus import load_corpus
@@ -102,6 +103,26 @@ def test_the_16_bit_limit_passes_rounding_and_catches_faults(replace_backend, fa
     checks = check_parity(config, corpus, ["tiled"], copy_weights(Trainer(config, corpus)), "initial")
     correct = fault is attention
     assert {check.precision: check.passed for check in checks} == {"fp32": correct, precision: correct}
+
+
+@pytest.mark.parametrize("unlucky", [0, YARDSTICK_BATCHES - 1])
+@pytest.mark.parametrize(("error", "passes"), [(0.02, True), (0.3, False)])
+def test_one_batch_with_a_few_times_the_usual_rounding_passes_and_a_wrong_one_fails(
+    replace_backend, unlucky, error, passes
+):
+    calls = itertools.count()
+
+    def off_on_one_batch(q, k, v, **options):
+        if q.dtype == torch.bfloat16 and next(calls) == unlucky:
+            k = k + error * (k - k.detach())
+        return attention(q, k, v, **options)
+
+    replace_backend("tiled", off_on_one_batch)
+    sizes = ["model.width=32", "model.context=32", "model.layers=1"]
+    config = compose("compare", ["device=cpu", "train.precision=bf16", *sizes])
+    corpus = load_corpus(config.data, config.context)
+    _, check = check_parity(config, corpus, ["tiled"], copy_weights(Trainer(config, corpus)), "initial")
+    assert check.passed == passes
 
 
 def test_a_curve_that_strays_fails_even_with_right_gradients(quick, monkeypatch, read_report):
