@@ -74,7 +74,11 @@ def _forward_into(out: Tensor, *inputs: Any) -> None:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:TENSOR_FIELDS])
     ctx.settings = inputs[TENSOR_FIELDS:]
-    ctx.set_materialize_grads(False)
+
+
+def _prepare_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.set_materialize_grads(False)  # the log-sum-exp seldom gets a gradient
 
 
 def _restore(ctx: Any) -> tuple[str, Problem, Tensor, Tensor]:
@@ -112,7 +116,6 @@ class _FusedAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, sinks: Tensor | None, backend: str, problem: Problem) -> Tensor:
         out, lse = passes.forward(backend, problem)
         _save(ctx, (*problem, backend), (out, lse))
-        ctx.set_materialize_grads(True)
         return out
 
     @staticmethod
@@ -131,7 +134,7 @@ _attention = define_operator(
     _forward,
     _allocate_results,
     operands=_DIFFERENTIABLE,
-    save=_save,
+    save=_prepare_backward,
     backward=_input_gradients,
 )
 _attention_into = define_operator(

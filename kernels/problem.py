@@ -52,6 +52,11 @@ class Problem(NamedTuple):
         return self.kv_starts is not None or self.kv_lengths is not None
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the sequences may differ in their extent."""
+        return self.packed or self.bounds_keys
+
+    @property
     def sequences(self) -> int:
         return (self.q if self.q_starts is None else self.q_starts).shape[0]
 

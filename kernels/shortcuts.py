@@ -58,11 +58,11 @@ def note_backward(backward: Backward) -> None:
         trail.backward = backward
 
 
-def check_each_time(check: Callable[[list[Any]], None], arguments: Sequence[Tensor | None]) -> None:
-    """Run a check of the values in some arguments, now and in every shortcut."""
-    check(list(arguments))
+def run_each_time(run: Callable[[list[Any]], None], arguments: Sequence[Tensor | None]) -> None:
+    """Do something with some of the call's arguments, such as check their values, now and in every shortcut."""
+    run(list(arguments))
     if (trail := _trail.get()) is not None:
-        trail.steps.append(Step(check, arguments, by_address=False))
+        trail.steps.append(Step(run, arguments, by_address=False))
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[Hashable]]:

@@ -11,6 +11,7 @@ from flashgpt.kernels.flash.blocks import address_in, narrow
 from flashgpt.kernels.flash.launch import WITH_ASSERTIONS, View, await_earlier_kernels, padded, view
 from flashgpt.kernels.flash.recording import launch, replay
 from flashgpt.kernels.fused.rotary_kernel import turn_pairs
+from flashgpt.kernels.shortcuts import run_each_time
 
 HEADS = tl.constexpr(32)  # at a time
 
@@ -34,6 +35,7 @@ def fused_append(
 
     settings = fused_append, slots.room, interleaved, query_places
     replay(run_pass, (q, *new, *caches, *indices, cos, sin, turned), settings, fills=(lengths, turned))
+    run_each_time(torch.autograd.graph.increment_version, caches)  # autograd cannot see what a Triton kernel writes
     return q if turned is None else turned, lengths
 
 

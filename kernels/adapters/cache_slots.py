@@ -10,7 +10,7 @@ from flashgpt.kernels.arguments import per_sequence
 from flashgpt.kernels.checks import as_integer, check_values
 from flashgpt.kernels.operators import define_operator
 from flashgpt.kernels.runtime import is_free_to_read
-from flashgpt.kernels.shortcuts import check_each_time
+from flashgpt.kernels.shortcuts import run_each_time
 
 _FULL = "the cache is full: cache_seqlens and the new tokens must fit in its slots, and in the rotary tables if any"
 
@@ -50,7 +50,7 @@ def check_before_writing(slots: Slots, *, kernel_asserts: bool) -> Slots:
     if not kernel_asserts:
         return slots._replace(lengths=_checked_lengths(*slots))
     check = functools.partial(_check_unless_captured, slots.cache_rows, slots.room)
-    check_each_time(check, [slots.lengths, slots.rows, slots.leftpad])
+    run_each_time(check, [slots.lengths, slots.rows, slots.leftpad])
     return slots
 
 

@@ -86,7 +86,7 @@ def schedule_tiles(
     numbers = (problem.sequences, heads, group, splits, queries, keys, aligned_end, *window, section, last_section)
     sizes = Sizes(*map(disguise, numbers))
 
-    if problem.packed or problem.bounds_keys:
+    if problem.is_ragged:
         return Schedule(sizes, *plan(problem, rows, blocks, by_keys, fill_tail)), all_heads * blocks
     queue: Tensor | Pointer | None = NO_QUEUE if programs else None
     # Tiles that are nearly alike, or sorted in one section, can be dealt out with no queue to clear first.

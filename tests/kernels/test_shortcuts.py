@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flashgpt import attention
 from flashgpt.kernels import shortcuts
-from flashgpt.kernels.shortcuts import check_each_time, note_launches, with_shortcuts
+from flashgpt.kernels.shortcuts import run_each_time, note_launches, with_shortcuts
 from tests.kernels.support import BF16, FP32, LAYOUTS, indices, make_qkv, packing
 
 
@@ -60,7 +60,7 @@ def test_a_shortcut_checks_values_before_it_launches(on_the_cpu):
         if arguments[1].min() < 0:
             raise ValueError("negative")
 
-    spy = Spy(prepare=lambda x: check_each_time(refuse_negative, [None, x]) or x)
+    spy = Spy(prepare=lambda x: run_each_time(refuse_negative, [None, x]) or x)
     spy.call(torch.ones(4))
     with pytest.raises(ValueError, match="negative"):
         spy.call(-torch.ones(4))

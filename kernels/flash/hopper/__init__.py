@@ -97,7 +97,7 @@ def bias_gradient(problem: Problem, platform: Platform, dout: Tensor, statistics
     tiles = bias_tiles(work)
     blocks = math.prod(map(cdiv, dbias.shape, (1, 1, tiles.rows, tiles.columns)))
     fills_gpu = 1 not in dbias.shape[2:] and blocks >= platform.processors
-    has_one_band = not (problem.packed or problem.bounds_keys) and problem.mask is None
+    has_one_band = not problem.is_ragged and problem.mask is None
     can_copy = work.dim <= 128 and all(map(is_addressable, (dout, bias, dbias)))
     if not (fills_gpu and has_one_band and can_copy):
         portable.bias_gradient(problem, platform, dout, statistics, dbias)

@@ -165,6 +165,16 @@ def test_a_stream_of_like_calls_follows_the_lengths_until_the_cache_is_full():
         flash_attn_with_kvcache(**call, return_softmax_lse=True)
 
 
+def test_autograd_notices_that_a_cache_it_saved_was_written(either_append):
+    call = make_call([5, 9])
+    for _ in range(2):  # the second call may take a shortcut
+        weight = torch.ones((), device=DEVICE, requires_grad=True)
+        loss = (weight * call["k_cache"]).sum()
+        flash_attn_with_kvcache(**call)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_compiles_whole_and_still_checks_before_it_writes():
     torch.compiler.reset()
     compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
