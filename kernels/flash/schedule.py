@@ -139,7 +139,12 @@ def find_tile(schedule: Schedule, sizes: Sizes, index: tl.tensor, ROWS: tl.const
     else:
         sequence = tl.load(schedule.tiles + 2 * rank)
         block = tl.load(schedule.tiles + 2 * rank + 1)
-    return tile_at(schedule, sizes, sequence, head, block * ROWS)
+    if ROWS == 3 * 64 and not BY_KEYS and schedule.tiles is None:
+        # Three warpgroups seldom divide the length. Those left idle go to the first tile, whose causal walk is short.
+        first = block * ROWS - (blocks * ROWS - sizes.queries) // 64 * 64
+        return cut_at(tile_at(schedule, sizes, sequence, head, tl.maximum(first, 0)), first + ROWS)
+    else:
+        return tile_at(schedule, sizes, sequence, head, block * ROWS)
 
 
 @triton.jit
@@ -152,6 +157,13 @@ def tile_at(schedule: Schedule, sizes: Sizes, sequence: tl.tensor, head: tl.tens
         span = (tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4))
     batch = sequence if schedule.tiles is None else zero
     return Tile(sequence, batch, head, first, *span)
+
+
+@triton.jit
+def cut_at(tile: Tile, end: tl.tensor) -> Tile:
+    """The tile, without the queries from `end` on."""
+    sequence, batch, head, first, q_start, q_length, k_start, k_length, shift = tile
+    return Tile(sequence, batch, head, first, q_start, tl.minimum(q_length, end), k_start, k_length, shift)
 
 
 @triton.jit

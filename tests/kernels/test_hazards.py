@@ -131,6 +131,20 @@ def test_a_score_far_from_the_rest(backend, dtype, place, height):
 
 
 @own_backends
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize(("dim", "length"), pick([(64, 200)], [(64, 400), (64, 4200), (128, 400), (128, 4200)]))
+@pytest.mark.parametrize("height", [12, 16, 30])
+def test_a_key_that_takes_all_the_weight(backend, dtype, dim, length, height):
+    """Its weight must cancel exactly in the output, or delta is off, and dq and dk are noise where they should be 0."""
+    q, k, v = make_qkv(1, 3, length, dim=dim, dtype=dtype)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, 0, 0, 0] = k[:, 1, length // 3, 0] = k[:, 2, 0, 0] = height * dim**0.5 / 8
+    k[:, 2, 128], v[:, 2, 128] = k[:, 2, 0], v[:, 2, 0]  # the same token again
+    dout = attention(q, k, v, causal=True, backend="naive")  # as from a loss of squares, so that errors add up
+    check_attention(q, k, v, dout=dout, causal=True, backend=backend)
+
+
+@own_backends
 def test_large_values_behind_a_rising_score(backend):
     q, k, v = make_qkv(1, 1, 20, 300)
     q[..., 0], k[..., 0] = 8, 0

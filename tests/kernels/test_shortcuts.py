@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flashgpt import attention
 from flashgpt.kernels import shortcuts
-from flashgpt.kernels.shortcuts import run_each_time, note_launches, with_shortcuts
+from flashgpt.kernels.shortcuts import note_launches, run_each_time, with_shortcuts
 from tests.kernels.support import BF16, FP32, LAYOUTS, indices, make_qkv, packing
 
 

@@ -1,8 +1,8 @@
 """The forward pass. A step starts Q K^T of its block and P V of the one before, and does the softmax while P V runs.
 
-The steps at the band's edges come first and are exact. The inner steps then cut a corner: in bf16, which has the range
-of fp32, they keep the maximum that the edges found, and so skip the search for a new one and the rescaling. If a row
-overflows that way, the warpgroup reports it, and the tile is done again with exact steps alone.
+The steps at the band's edges come first and are exact. The inner steps then cut a corner: they keep the maximum that
+the edges found, and so skip the search for a new one and the rescaling, until a row's weights grow large. If they leave
+the range of fp32 in one leap, the warpgroup reports it, and the tile is done again with exact steps alone.
 """
 
 from typing import Any, NamedTuple
@@ -17,10 +17,12 @@ from flashgpt.kernels.flash.hopper.intrinsics import (
     SPARE_BARRIERS,
     STREAM_BARRIERS,
     TURN_BARRIERS,
+    any_in_warp,
     await_landing,
     barrier_arrive,
     barrier_wait,
     compute_now,
+    rough_log2,
 )
 from flashgpt.kernels.flash.hopper.loader import Context, load_tiles
 from flashgpt.kernels.flash.hopper.mailbox import REDO, STOP, make_mailbox, next_order, report
@@ -52,10 +54,12 @@ from flashgpt.kernels.flash.hopper.warpgroup import (
 )
 from flashgpt.kernels.flash.launch import await_earlier_kernels
 from flashgpt.kernels.flash.schedule import Schedule, row_index
-from flashgpt.kernels.flash.scores import Rules, drop
+from flashgpt.kernels.flash.scores import LOG2_E, Rules, drop
 from flashgpt.kernels.flash.softmax import finish_rows, softmax_step, weigh
 
 LARGEST_SUM = gl.constexpr(2.0**100)  # its reciprocal is still a normal number
+# A larger weight could be all that counts in its row, where only an exact 1 does no harm when it is rounded.
+LARGEST_STEP_SUM = gl.constexpr(256.0)
 
 
 class State(NamedTuple):
@@ -105,9 +109,12 @@ def attend_tiles(context: Context, outlet: Outlet, GROUP: gl.constexpr, TILES: g
             if can_skip(task, state, step, TILES):
                 state = skip(context, state, GROUP, TILES)
             else:
-                state = next_step(context, task, state, step, GROUP, TILES, True)
-        for step in range(exact_steps, task.walk.steps):
-            state = next_step(context, task, state, step, GROUP, TILES, False)
+                state = next_step(context, task, state, step, GROUP, TILES, True)[0]
+        if TILES.keeps_max:
+            state = walk_with_kept_max(context, task, state, exact_steps, GROUP, TILES)
+        else:
+            for step in range(exact_steps, task.walk.steps):
+                state = next_step(context, task, state, step, GROUP, TILES, False)[0]
         failed = finish(context, task, state, outlet, GROUP, TILES)
         report(context.mailbox, count, failed & (exact_steps < task.walk.steps), GROUP, TILES.groups)
         count, streamed = count + 1, state.streamed
@@ -168,7 +175,8 @@ def next_step(
     GROUP: gl.constexpr,
     TILES: gl.constexpr,
     EXACT: gl.constexpr,
-) -> State:
+) -> tuple[State, gl.tensor, gl.tensor]:
+    """Also returns the step's weights before rounding, and each thread's sum of them."""
     RESCALES: gl.constexpr = EXACT or not TILES.keeps_max
     rules = context.rules
     keys, values = context.streams
@@ -191,15 +199,48 @@ def next_step(
         thread_sums = scale_rows(thread_sums, rescale)
     else:
         weights = weigh(rules, scores, row_max, True)
-    thread_sums += sum_in_threads(weights)
+    step_sums = sum_in_threads(weights)
+    thread_sums += step_sums
     weights = drop(rules, site, weights)
-    compute_now(thread_sums, streamed)
+    if RESCALES or TILES.groups == 2:  # otherwise it only adds a branch
+        compute_now(thread_sums, streamed)
 
     accumulator = finish_sum(started, 0)
     release(values, pending)
     if RESCALES:
         accumulator = scale_rows(accumulator, rescale)
-    return State(round_like(weights, v), accumulator, row_max, thread_sums, streamed + 1, streamed)
+    return State(round_like(weights, v), accumulator, row_max, thread_sums, streamed + 1, streamed), weights, step_sums
+
+
+@gluon.jit
+def walk_with_kept_max(
+    context: Context, task: Task, state: State, step: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr
+) -> State:
+    """The steps from `step` on. Large weights end the inner loop, because a branch within it would slow every step."""
+    while step < task.walk.steps:
+        weights, step_sums, is_large, goes_on = zeros(TILES.step), state.thread_sums, False, True
+        while goes_on:
+            state, weights, step_sums = next_step(context, task, state, step, GROUP, TILES, False)
+            is_large = any_in_warp(step_sums > LARGEST_STEP_SUM)
+            step += 1
+            goes_on = (step < task.walk.steps) & ~is_large
+        if is_large:
+            state = raise_max(context, state, weights, step_sums)
+    return state
+
+
+@gluon.jit
+def raise_max(context: Context, state: State, weights: gl.tensor, step_sums: gl.tensor) -> State:
+    """Where the last step's weights are large, rescale the row so that the largest of them is 1."""
+    unit = context.rules.unit * LOG2_E
+    # Weights are not negative, so they compare as integers, of which one instruction takes three.
+    largest = gl.max(weights.to(gl.int32, bitcast=True), 1).to(gl.float32, bitcast=True)
+    is_large = gl.convert_layout(gl.max(step_sums, 1), largest.type.layout) > LARGEST_STEP_SUM
+    row_max = state.row_max + gl.where(is_large & (largest > 1), rough_log2(largest) / unit, 0.0)
+    rescale = gl.exp2((state.row_max - row_max) * unit)
+    rounded = round_like(scale_rows(weights, rescale), context.streams[1].buffers)
+    accumulator, thread_sums = scale_rows(state.accumulator, rescale), scale_rows(state.thread_sums, rescale)
+    return State(rounded, accumulator, row_max, thread_sums, state.streamed, state.pending)
 
 
 @gluon.jit

@@ -74,6 +74,28 @@ def unpack_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def rough_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def any_in_warp(x: gl.tensor) -> gl.tensor:
+    """A scalar that may differ from warp to warp, from a tensor with two elements in each thread.
+
+    A reduction would stop the whole warpgroup. Instead the vote goes from the tensor to the scalar in the carry flag.
+    """
+    VOTE: gl.constexpr = """{
+        .reg .pred p;
+        or.b32 $0, $2, $3;
+        setp.ne.b32 p, $0, 0;
+        vote.sync.ballot.b32 $0, p, -1;
+        add.cc.u32 $0, $0, -1;
+    }"""
+    gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [x.to(gl.int32)], gl.int32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise("addc.u32 $0, 0, 0;", "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
 def compute_now(x: gl.tensor, count: gl.tensor) -> None:
     """Have `x` computed while products or copies run. Left alone, ptxas moves the wait for them above that work.
 

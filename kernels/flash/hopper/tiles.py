@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     in_parts: bool  # fp32
     tail: int  # if the second half of that is mostly padding, how much of it holds data
     reach: int  # the keys that an average query sees, rounded down to a power of two
+    is_banded: bool  # causal, or with a window
     deterministic: bool
     streams_matrix: bool  # TMA can fetch the bias or the mask
     reads_matrix: bool  # each thread has to fetch its part of a bias or a mask
@@ -47,7 +48,7 @@ class HopperTiles:
     parts: int = 1  # of each operand
     tail: int = 0  # as in `Workload`: products over the dim leave out the rest
     # The forward pass
-    keeps_max: bool = False  # inner steps keep the maximum that the edges found
+    keeps_max: bool = False  # inner steps keep the maximum until their weights grow large
     checked: bool = False  # inner steps cut corners, so a tile may have to be done again
     # ptxas may hold the own rows' addresses from step to step. That takes registers, and ptxas 12.8 forgets to set them
     # when two loops share them and the first may not run. The forward pass's first step always runs.
@@ -134,13 +135,14 @@ def workload_of(problem: Problem) -> Workload:
         in_parts,
         tail,
         padded(reach + 1, 2) // 2,
+        left is not None or right is not None,
         problem.deterministic,
         streams_matrix,
         reads_matrix,
         problem.dropout > 0,
         not matrices and not problem.dropout,
         folds,
-        problem.q.dtype == torch.bfloat16 and peaks_at_edge,
+        peaks_at_edge and not in_parts,
     )
 
 
@@ -154,12 +156,12 @@ def forward_tiles(work: Workload) -> HopperTiles:
         tiles = HopperTiles(step=64, stages=2 if work.streams_matrix else 4, in_registers=work.is_lean)
     elif work.dim == 128:
         tiles = HopperTiles(step=128, stages=2, in_registers=work.is_lean and work.keeps_max)
-    elif work.prefers_small_programs:
+    elif work.prefers_small_programs or (work.is_lean and work.is_banded and work.reach <= 1024):
         tiles = HopperTiles(step=64, stages=3, groups=1, programs=3, own_slots=2)
-    elif work.reach >= 4096 and work.is_lean:  # the softmax takes longer than the products; more warpgroups hide it
+    elif work.is_lean:  # the softmax takes longer than the products; more warpgroups hide it
         tiles = HopperTiles(step=128, stages=4, groups=3, own_slots=2)
     else:
-        tiles = HopperTiles(step=128, stages=3 if work.streams_matrix else 4, own_slots=2, in_registers=work.is_lean)
+        tiles = HopperTiles(step=128, stages=3 if work.streams_matrix else 4, own_slots=2)
     if work.reads_matrix or (work.streams_matrix and work.dim == 128):  # to leave it registers, or shared memory
         tiles = replace(tiles, step=64)
     tiles = replace(tiles, streams_matrix=work.streams_matrix, keeps_max=work.keeps_max, keeps_addresses=work.dim < 256)

@@ -55,9 +55,15 @@ def test_very_low_scores_with_a_partial_tile_of_keys():
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_three_warpgroups(dtype):
-    for length, causal in ((4133, False), (8200, True)):
+    for length, causal in ((4133, False), (8200, True), (8290, True), (8320, True)):  # first tiles of each size
         forward, _ = check(*make_qkv(1, 1, length, dtype=dtype), causal=causal)
         assert forward.groups == 3
+
+
+def test_three_warpgroups_with_a_window_and_bounds_on_the_keys():
+    bounds = {"kv_starts": indices([0, 37]), "kv_lengths": indices([2200, 1500])}
+    forward, _ = check(*make_qkv(2, 2, 2150, 2200), window=(1500, 901), align="bottom_right", **bounds)
+    assert forward.groups == 3
 
 
 @pytest.mark.parametrize(("dim", "length"), [(64, 700), (128, 700), (64, 4200)])
@@ -67,6 +73,29 @@ def test_tiles_that_overflow_are_done_again_among_tiles_that_do_not(dim, length)
     k[:, :, length // 2, 0] = 1000
     forward, _ = check(q, k, v)
     assert forward.keeps_max
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "length", "dropout"),
+    [(BF16, 64, 700, 0), (BF16, 64, 700, 0.3), (BF16, 128, 2100, 0), (FP16, 128, 2100, 0), (FP16, 64, 4200, 0)],
+    ids=str,
+)
+def test_a_kept_maximum_follows_scores_that_keep_rising(dtype, dim, length, dropout):
+    q, k, v = make_qkv(1, 2, 2 * length, length, dim, dtype=dtype)
+    q[..., 0], k[..., 0] = randn(2 * length) * dim**0.5 / 4, torch.arange(length) / 16  # each row at its own pace
+    k[:, :, length // 64 * 64 - 64 :, 0] = 0  # the walk begins here
+    forward, _ = check(q, k, v, dropout=dropout)
+    assert forward.keeps_max
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_raising_the_maximum_of_one_row_changes_no_bit_of_another(dtype):
+    q, k, v = make_qkv(1, 2, 700, dtype=dtype)
+    q[..., 0], k[..., 0], k[:, :, 0, 0] = 0, 0, 20
+    before = attention(q, k, v, causal=True)
+    q[:, :, ::5, 0] = 8
+    is_same = (attention(q, k, v, causal=True) == before).all(dim=(0, 1, 3))
+    assert is_same[1:].tolist() == [row % 5 > 0 for row in range(1, 700)]
 
 
 @pytest.mark.parametrize("length", [1024, 4096])
