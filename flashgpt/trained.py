@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashgpt.checkpoint import Checkpoint
-from flashgpt.data.tokenizers import Tokenizer
+from flashgpt.data.tokenizers import CharacterTokenizer, Tokenizer
 from flashgpt.errors import UserError
 from flashgpt.huggingface.configs import config_from_transformers
 from flashgpt.huggingface.hub import is_hub_name, load
@@ -23,6 +23,15 @@ class Trained:
     tokenizer: Tokenizer
     weights: Callable[[], dict[str, Tensor]]  # on the CPU, read when they are needed
     checkpoint: Checkpoint | None = None  # if it is one of ours
+
+    @property
+    def opening(self) -> list[int]:
+        """What stands in for a prompt. A model that was trained on one document has hardly seen the separator."""
+        tokenizer = self.tokenizer
+        has_line_breaks = not isinstance(tokenizer, CharacterTokenizer) or "\n" in tokenizer.alphabet
+        if self.checkpoint and self.checkpoint.corpus.documents == 1 and has_line_breaks:
+            return tokenizer.encode("\n").tolist() or [tokenizer.separator]
+        return [tokenizer.separator]
 
     def build(self, attention: AttentionConfig, device: torch.device) -> GPT:
         with device:

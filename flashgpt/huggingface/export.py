@@ -29,6 +29,8 @@ def export(config: ExportConfig) -> None:
     )
     model = quiet_transformers().AutoModelForCausalLM.from_config(model_config)
     copy_weights(weights, trained.model_config, model)
+    if (opening := trained.opening[-1]) != trained.tokenizer.separator:
+        model.generation_config.bos_token_id = opening  # where `generate` begins if it has no prompt
     try:
         with atomic_folder(folder.resolve()) as partial:
             model.save_pretrained(partial)

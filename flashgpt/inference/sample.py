@@ -8,7 +8,7 @@ from pathlib import Path
 from flashgpt.config.inference import SampleConfig
 from flashgpt.config.schema import SamplingConfig
 from flashgpt.data.documents import NOT_TEXT, read_text
-from flashgpt.data.tokenizers import CharacterTokenizer, Tokenizer
+from flashgpt.data.tokenizers import Tokenizer
 from flashgpt.errors import UserError
 from flashgpt.hardware import Hardware
 from flashgpt.model import AttentionConfig, Sampler, generate
@@ -36,7 +36,7 @@ def continue_prompt(
 ) -> Iterator[str]:
     """The prompt, and then what the model adds, up to the end of the document."""
     tokenizer = trained.tokenizer
-    prompt = encode_prompt(options.prompt, tokenizer) or _opening(trained)
+    prompt = encode_prompt(options.prompt, tokenizer) or trained.opening
     model = trained.build(attention, hardware.device)
     sampler = Sampler(options.temperature, options.top_k, options.top_p, tokenizer.vocab_size)
     tokens = generate(model, prompt, options.tokens, sampler, seed=seed, use_cache=use_cache)
@@ -49,12 +49,3 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer) -> list[int]:
     if NOT_TEXT.search(prompt):
         raise UserError("the prompt is not UTF-8 text")
     return tokenizer.encode(prompt).tolist() if prompt else []
-
-
-def _opening(trained: Trained) -> list[int]:
-    """What stands in for a prompt. A model that was trained on one document has hardly seen the separator."""
-    tokenizer = trained.tokenizer
-    has_line_breaks = not isinstance(tokenizer, CharacterTokenizer) or "\n" in tokenizer.alphabet
-    if trained.checkpoint and trained.checkpoint.corpus.documents == 1 and has_line_breaks:
-        return tokenizer.encode("\n").tolist() or [tokenizer.separator]
-    return [tokenizer.separator]

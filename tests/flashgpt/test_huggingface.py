@@ -120,6 +120,14 @@ def test_an_export_names_what_transformers_cannot_express(sharp_run, command, re
     assert not Path("run/huggingface").exists()
 
 
+def test_with_no_prompt_an_export_of_one_document_begins_where_sample_does(sharp_run, command):
+    Path("book.txt").write_text(TEXT, encoding="utf-8")
+    sharp_run("data.path=book.txt")
+    assert command("export", "run=run").status == 0
+    first = their_model("run/huggingface").generate(max_new_tokens=1)[0, 0]
+    assert [first] == open_trained("run").tokenizer.encode("\n").tolist()
+
+
 @pytest.fixture
 def published(sharp_run, command):
     """A Hugging Face folder named `model`."""

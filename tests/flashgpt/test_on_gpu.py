@@ -91,7 +91,8 @@ def test_a_deterministic_run_resumes_exactly_in_no_more_memory(quick, command, r
 
 
 def test_ddp_and_fsdp_over_nccl_train_the_model_that_one_process_does(train, launch, finish, read_losses):
-    options = [*DEFAULT_KERNELS, "train.micro_batch_size=4", "train.activation_checkpointing=true"]
+    large = ["train.batch_size=96", "train.micro_batch_size=48"]  # so that the norms are folded into the matrices
+    options = [*DEFAULT_KERNELS, *large, "train.activation_checkpointing=true"]
     train(*options, "out_dir=alone")
     out = finish(launch(*options, "-m", "train.parallel=ddp,fsdp", "train.stop_at=3", "out_dir=sweep", ranks=1)).out
     assert "x 1 (ddp)" in out and "x 1 (fsdp)" in out

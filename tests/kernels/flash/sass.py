@@ -1,9 +1,6 @@
-"""Finds uniform registers that a Hopper binary may read before it has set them.
+"""Finds faults in a Hopper binary that running it would seldom show."""
 
-ptxas 12.8 sometimes loses the instructions that set a matrix product's operand address. The product then uses
-whatever an earlier kernel left there, which is often right by luck, so running the binary proves little.
-"""
-
+import itertools
 import re
 import subprocess
 import tempfile
@@ -48,6 +45,10 @@ def successors(instructions):
 
 
 def reads_of_unset_registers(instructions):
+    """ptxas 12.8 sometimes loses the instructions that set a matrix product's operand address.
+
+    The product then uses whatever an earlier kernel left there, which is often right by luck.
+    """
     effects, following = [written_and_read(*x[1:]) for x in instructions], successors(instructions)
     unset, pending = {0: set(range(64))}, [0]
     while pending:
@@ -60,10 +61,18 @@ def reads_of_unset_registers(instructions):
     return [" ".join(instructions[index]) for index in sorted(unset) if effects[index][1] & unset[index]]
 
 
+def barriers_in_raise_max(instructions):
+    """Their number in each copy of it, which its logarithm marks. A warp goes there alone, so one would deadlock."""
+    opcodes = (opcode for _, opcode, _ in instructions)
+    blocks = (list(block) for _, block in itertools.groupby(opcodes, lambda opcode: opcode.startswith("BRA")))
+    return [sum(opcode.startswith("BAR") for opcode in block) for block in blocks if "MUFU.LG2" in block]
+
+
 def describe(binary):
     instructions = disassemble(binary.asm["cubin"])
     return {
         "async_products": sum(opcode.startswith("HGMMA") for _, opcode, _ in instructions),
         "waits": sum(opcode.startswith("WARPGROUP.DEPBAR") for _, opcode, _ in instructions),
         "unset_registers": reads_of_unset_registers(instructions),
+        "barriers_in_raise_max": barriers_in_raise_max(instructions),
     }

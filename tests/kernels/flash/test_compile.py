@@ -35,6 +35,8 @@ def compile_for(arch, *cases):
     assert not too_large
     for kernel in kernels if PLATFORMS[arch].is_hopper else ():
         assert not kernel["unset_registers"], kernel
+        if kernel["kernel"] == "hopper.forward_kernel":
+            assert not any(kernel["barriers_in_raise_max"]), kernel
         if kernel["kernel"] in {*HOPPER_KERNELS, "hopper.bias_gradient_kernel"}:
             # Short of registers, ptxas waits after every product.
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
