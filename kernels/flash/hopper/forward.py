@@ -236,7 +236,9 @@ def raise_max(context: Context, state: State, weights: gl.tensor, step_sums: gl.
     # Weights are not negative, so they compare as integers, of which one instruction takes three.
     largest = gl.max(weights.to(gl.int32, bitcast=True), 1).to(gl.float32, bitcast=True)
     is_large = gl.convert_layout(gl.max(step_sums, 1), largest.type.layout) > LARGEST_STEP_SUM
-    row_max = state.row_max + gl.where(is_large & (largest > 1), rough_log2(largest) / unit, 0.0)
+    # A rise so steep that the factor could underflow leaves the row no weight at all, which `finish` reports.
+    rise = gl.where(largest < LARGEST_SUM, rough_log2(largest) / unit, float("inf"))
+    row_max = state.row_max + gl.where(is_large & (largest > 1), rise, 0.0)
     rescale = gl.exp2((state.row_max - row_max) * unit)
     rounded = round_like(scale_rows(weights, rescale), context.streams[1].buffers)
     accumulator, thread_sums = scale_rows(state.accumulator, rescale), scale_rows(state.thread_sums, rescale)

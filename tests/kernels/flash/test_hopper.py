@@ -89,6 +89,18 @@ def test_a_kept_maximum_follows_scores_that_keep_rising(dtype, dim, length, drop
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_two_high_scores_at_every_height_up_to_and_past_the_range_of_fp32(dtype, dropout):
+    """A height for each head, with all rows alike: any row that fails has the whole tile done again."""
+    heights = torch.cat([torch.arange(1, 64), torch.arange(64, 96, 0.5)])
+    q, k, v = make_qkv(1, len(heights), 200, 700, dtype=dtype)
+    q[:], k[..., 0] = 0, 0
+    q[..., 0], k[0, :, 100, 0], k[0, :, 300, 0] = 8, heights, heights
+    forward, _ = check(q, k, v, dropout=dropout)
+    assert forward.keeps_max
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_raising_the_maximum_of_one_row_changes_no_bit_of_another(dtype):
     q, k, v = make_qkv(1, 2, 700, dtype=dtype)
     q[..., 0], k[..., 0], k[:, :, 0, 0] = 0, 0, 20
