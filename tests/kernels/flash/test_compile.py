@@ -19,7 +19,7 @@ EVERY_OPTION = ["packed", "kv_lengths", "window", "bias", "mask", "softcap", "dr
 HOPPER_KERNELS = {"hopper.forward_kernel", "hopper.query_gradient_kernel", "hopper.key_gradient_kernel"}
 
 
-def compile_for(arch, *cases):
+def compile_for(arch, *cases, keeps_max=False):
     """The names of the kernels that were compiled, after checking that they fit."""
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.flash.compile_offline", arch, json.dumps(cases)],
@@ -37,6 +37,7 @@ def compile_for(arch, *cases):
         assert not kernel["unset_registers"], kernel
         if kernel["kernel"] == "hopper.forward_kernel":
             assert not any(kernel["barriers_in_raise_max"]), kernel
+            assert kernel["barriers_in_raise_max"] or not keeps_max, "the search no longer finds `raise_max`"
         if kernel["kernel"] in {*HOPPER_KERNELS, "hopper.bias_gradient_kernel"}:
             # Short of registers, ptxas waits after every product.
             assert kernel["async_products"] >= 2 * kernel["waits"] > 0, kernel
@@ -48,7 +49,7 @@ def compile_for(arch, *cases):
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_the_hopper_kernels_compile_and_fit(dim):
     short, long = ({"dtype": "bfloat16", "dim": dim, "length": length, "causal": True} for length in (200, 8192))
-    kernels = compile_for("sm_90", short, long)
+    kernels = compile_for("sm_90", short, long, keeps_max=True)
     assert kernels >= HOPPER_KERNELS
     assert "portable.forward_kernel" not in kernels
 
